@@ -95,7 +95,7 @@ class Notices:
         sentences = [
             f"calls are waiting: only {running:,} of {wanted:,} can run at once, "
             f"which makes them about {wanted / running:.3g} times slower.",
-            f"The next needs {needs}, and {show_amount(unit, standing.held)} is held.",
+            f"The next needs {needs}, with {show_amount(unit, standing.held)} already held.",
             how_to_shorten(standing),
         ]
         could_be_typical = hold and unit != "calls" and not queue.tickets[0].demand.batch
