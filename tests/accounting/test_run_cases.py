@@ -36,6 +36,8 @@ def state(now_us, report=None, waiting=(), others_report=False, bucket=CASE, **a
         (101, {"report": (100, "finished"), "refused": 1}, "finished"),
         (101, {"report": (100, "error")}, "ended"),
         (101, {"report": (99, "error")}, "running"),
+        (101, {"report": (101, "error", 1.0, 99)}, "running"),  # only the score came after the retry's call
+        (101, {"report": (101, "error", 1.0, 100)}, "ended"),
         (339, {"others_report": True}, "running"),
         (340, {"others_report": True}, "ignored"),
     ],

@@ -43,7 +43,7 @@ async def test_a_copy_carries_every_table_and_can_be_repeated_in_both_directions
             assert await backup.copy_to(ledger) == (3, 1)
         assert await contents(backup_path) == await contents(ledger_url)
         assert (await ledger.run_facts("r")).bypassed == {"host": 3}
-        assert await ledger.case_reports("r") == [CaseReport("r", "c", 2, "finished", 1.0)]
+        assert await ledger.case_reports("r") == [CaseReport("r", "c", 2, "finished", 1.0, ended_us=1)]
 
 
 async def test_a_ledger_of_format_1_is_copied_as_it_would_migrate_and_is_left_alone(site, ledger_url):

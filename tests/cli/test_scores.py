@@ -39,6 +39,17 @@ def test_a_later_score_replaces_an_earlier_one_and_keeps_the_ending(cli, fill, i
     assert cli("receipt", "nightly", "--format", "json").json["cases"]["cut_short"] == ["a"]
 
 
+def test_a_score_for_a_retried_case_does_not_bring_back_its_earlier_error(cli, fill, imported):
+    fill(said("nightly", "a", "error", at="2026-03-15T11:00"), said("nightly", "b", "finished"))
+
+    def ending():
+        return next(case["ending"] for case in cli("cases", "--format", "json").json if case["case"] == "a")
+
+    assert ending() == "unreported"
+    imported("case,score\na,1\n")
+    assert ending() == "finished"
+
+
 def test_cases_that_match_no_call_are_named_and_left_out_unless_asked_for(cli, imported, score):
     assert "No call matches 1 case, left out (--keep-unmatched imports them): e." in (
         imported("case,score\na,1\ne,0\n").words

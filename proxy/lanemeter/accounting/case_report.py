@@ -18,6 +18,13 @@ class CaseReport(Struct, frozen=True):
     at_us: int  # a later report replaces an earlier one
     ended: Ended | None = None
     score: float | None = None
+    ended_us: int | None = None  # set only where the score came later than the ending
+
+    def ending_after(self, last_call_us: int) -> Ended | None:
+        """A case that has called since its ending is being tried again, and so has none."""
+        if (self.ended_us or self.at_us) < last_call_us:
+            return None
+        return self.ended
 
 
 class RunFacts(Struct, frozen=True):

@@ -36,8 +36,7 @@ class RunCases:
             used = budget.balance(lanes).spent(unit)
             last_us = max(part.last_us for part in parts)
             report = self.reports.get(bucket.case)
-            # A case that calls after its report is being tried again.
-            ending = report.ended if report and report.at_us >= last_us else None
+            ending = report.ending_after(last_us) if report else None
             busy = bucket in waiting or any(part.held_calls for part in parts)
             if busy or (ending is None and self.at_us - last_us < quiet_us):
                 running.append(used)

@@ -143,10 +143,11 @@ class Cases:
             if report:
                 case.score = report.score
             if report and report.ended == "error":
-                if report.at_us < case.last_started_us:
-                    report = None  # the case is being tried again
-                elif not case.stops:  # a call's own stop says more
+                # A call's own stop says more.
+                if report.ending_after(case.last_started_us) and not case.stops:
                     case.stops = (Stop(case.last_lane, HARNESS_ERROR),)
+                if report.at_us < case.last_started_us:
+                    report = None  # all of it is about an earlier attempt
             case.ending = _ending(
                 case,
                 is_reported=report is not None,

@@ -27,6 +27,8 @@ class RunHead:
 
 def to_report(row: Row) -> CaseReport:
     run, case, ended, ended_us, score, scored_us = row
+    if ended is not None and ended_us < scored_us:
+        return CaseReport(run, case, scored_us, ended, score, ended_us)
     return CaseReport(run, case, max(ended_us, scored_us), ended, score)
 
 
