@@ -143,11 +143,26 @@ async def test_ctrl_c_at_a_terminal_reaches_the_command_once_and_the_proxy_outli
 @pytest.mark.slow
 async def test_a_closed_terminal_still_leaves_the_receipt_file(site):
     keyboard, terminal = os.openpty()
-    process = await start(site, sys.executable, "-c", PATIENT, "{agent}", preexec_fn=lambda: os.login_tty(terminal))
+
+    def log_in():
+        os.login_tty(terminal)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup
+
+    process = await start(site, sys.executable, "-c", PATIENT, "{agent}", preexec_fn=log_in)
     os.close(terminal)
     await eventually((site.folder / "ready").exists)
     os.close(keyboard)
     assert await process.wait() == saved(site)["exit_status"] == 7
+
+
+@pytest.mark.slow
+async def test_under_nohup_a_hangup_ends_neither_the_command_nor_the_proxy(site):
+    script = 'kill -HUP $PPID $$; exec "$0" "$1" "a {agent}"'
+    process = await start(
+        site, "sh", "-c", script, *HARNESS, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    )
+    assert await process.wait() == 0
+    assert saved(site)["cases"]["finished"] == ["a"]
 
 
 @pytest.mark.slow
