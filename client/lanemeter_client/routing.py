@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from lanemeter_client import scope
 from lanemeter_client.addresses import Address
-from lanemeter_client.names import case_name
+from lanemeter_client.names import arm_name, case_name
 from lanemeter_client.patching import warn_once
 from lanemeter_client.proxy import Proxy, configured_proxy, report_queue
 
@@ -131,6 +131,10 @@ def _label_headers(
         wanted.append(("x-eval-case", current["case"]))
         # This also tells the proxy that the case's ending will be reported.
         wanted.append(("x-lanemeter-cases", "/".join(quote(each, safe="") for each in cases)))
+        if "attempt" in current:
+            wanted.append(("x-lanemeter-attempt", str(current["attempt"])))
+    if arm := arm_name(scope.arm_of(current)):
+        wanted.append(("x-lanemeter-arm", arm))
     if proxy.run and not proxy.started_by_run and "run" not in in_path:
         wanted.append(("x-eval-run", proxy.run))
     labels = [label for label in wanted if label[0] not in request.header_names]

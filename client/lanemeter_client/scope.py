@@ -25,9 +25,12 @@ if TYPE_CHECKING:
     from lanemeter_client.patching import Function
 
     class Scope(TypedDict, total=False):
-        """A scope is never changed in place, because tasks and threads share it."""
+        """Tasks and threads share a scope, so nothing but `tagged_arms` is changed in place."""
 
         case: str
+        arm: str  # given with the case, so that no tag inside it moves a call to another case
+        tagged_arms: list[str]  # the values of the tag `arm` so far in the block of `case()`
+        attempt: int  # when the harness last began the case afresh, if it says so
         outer_cases: tuple[str, ...]  # the enclosing cases, which cannot end before this one
         lane: str  # named by the user, so a lane that does not exist is an error
         role: str  # named by the harness; the proxy uses it as the lane if there is such a lane
@@ -51,6 +54,16 @@ _POOL_METHODS = (
 
 def current() -> Scope:
     return CURRENT.get({})
+
+
+def arm_of(scope: Scope) -> str:
+    """Return the arm that was given with the case, else by a tag, else "".
+
+    A tag that covers only a part of a case names the arm of the rest too, unless there are several.
+    """
+    named = scope.get("arm") or scope.get("tags", {}).get("arm")
+    tagged = scope.get("tagged_arms", [])
+    return named or (tagged[0] if len(tagged) == 1 else "")
 
 
 def _current_with(changes: Scope) -> Scope:

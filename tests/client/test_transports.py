@@ -123,7 +123,7 @@ def test_tags_reach_the_proxy_and_nothing_else_and_direct_calls_are_brought_in(p
     assert untouched == {"/redirected": {}, "/v1/chat/completions": {}}
     assert proxy.reports == [
         {"run": "r", "bypassed": {elsewhere.host: 1}},
-        {"run": "r", "case": "tâche 日本", "ended": "finished"},
+        {"run": "r", "case": "tâche 日本", "arm": "b", "ended": "finished"},
     ]
 
 

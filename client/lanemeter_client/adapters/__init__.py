@@ -119,8 +119,3 @@ def warn_of_time_limit(option: str) -> None:
             "a wait or a pause could change scores",
             f"{option} keeps running while a case waits for a budget",
         )
-
-
-def with_repeat(name: str, repeat: int) -> str:
-    """Add the trial or epoch to a name. The first has none, so that runs of any count match."""
-    return name if repeat == 1 else f"{name}#{repeat}"

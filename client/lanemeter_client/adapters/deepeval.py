@@ -120,14 +120,14 @@ def _leave_case(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     with adapting(HARNESS):
         outer_scope = _OUTER_SCOPE.get()
         if outer_scope is not None:
-            case = scope.current()["case"]
+            case = scope.current()
             scope.CURRENT.set(outer_scope)
             _OUTER_SCOPE.set(None)
             _report(case, args[1] if len(args) > 1 else kwargs["api_test_case"])
     return original(*args, **kwargs)
 
 
-def _report(case: str, record: Any) -> None:
+def _report(case: Scope, record: Any) -> None:
     measured = record.metrics_data or ()
     if any(metric.error or metric.score is None for metric in measured):
         report_ending(case, "error")

@@ -16,10 +16,14 @@ from lanemeter_client.adapters import (
     intercept,
     is_refusal,
     warn_of_time_limit,
-    with_repeat,
 )
-from lanemeter_client.cases import is_command, report_case_count, report_ending, report_resume
-from lanemeter_client.names import case_name
+from lanemeter_client.cases import (
+    case_labels,
+    is_command,
+    report_case_count,
+    report_ending,
+    report_resume,
+)
 from lanemeter_client.patching import adapting, around
 from lanemeter_client.proxy import configured_proxy
 
@@ -131,12 +135,13 @@ class _SampleHooks:
             return str(spec.task)
         return f"{spec.task}[{variant}]"
 
-    def _case(self, eval_id: str, sample: Any) -> str:
-        return case_name(with_repeat(f"{self._names[eval_id]}/{sample.id}", sample.epoch))
+    def _case(self, eval_id: str, sample: Any) -> Scope:
+        return case_labels(f"{self._names[eval_id]}/{sample.id}", trial=sample.epoch)
 
     async def on_sample_init(self, data: Any) -> None:
         with adapting(HARNESS):
-            scope.change(case=self._case(data.eval_id, data.summary), role="agent")
+            scope.change(**self._case(data.eval_id, data.summary))
+            scope.change(role="agent")
 
     async def on_sample_attempt_start(self, data: Any) -> None:
         scope.change(role="agent")  # the attempt before may have got as far as scoring

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lanemeter_client import scope
 from lanemeter_client.adapters import Invocation, in_role, intercept
-from lanemeter_client.cases import report_case_count, report_ending, report_score
+from lanemeter_client.cases import report_case_count, report_ending, report_scores
 from lanemeter_client.names import case_name
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def _case(arguments: dict[str, Any]) -> Scope:
 
 
 def _after_job(invocation: Invocation) -> None:
-    report_ending(scope.current()["case"], "finished" if invocation.result else "error")
+    report_ending(scope.current(), "finished" if invocation.result else "error")
 
 
 def _after_collecting(invocation: Invocation) -> None:
@@ -68,10 +68,9 @@ def _after_collecting(invocation: Invocation) -> None:
 
 def _after_saving(invocation: Invocation) -> None:
     saved = invocation.arguments["self"]
-    case = scope.current().get("case")
-    if case is None or invocation.error or not saved.scores:
+    if "case" not in scope.current() or invocation.error or not saved.scores:
         return
     normalize = importlib.import_module("kiln_ai.datamodel.task_output").normalize_rating
     scales = saved.parent_eval_config().parent_eval().output_scores
     from_0_to_1 = [normalize(saved.scores[each.json_key()], each.type) for each in scales]
-    report_score(case, statistics.mean(from_0_to_1))
+    report_scores(scope.current(), statistics.mean(from_0_to_1))

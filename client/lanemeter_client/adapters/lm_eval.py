@@ -117,7 +117,7 @@ def _count_answers(invocation: Invocation) -> None:
         return
     documents.unanswered[case] -= len(documents.prompts(invocation.arguments))
     if documents.unanswered[case] == 0:
-        report_ending(case, "finished")
+        report_ending(scope.current(), "finished")
 
 
 def _follow_scoring(task: Any, documents: _Documents) -> None:
@@ -135,7 +135,7 @@ def _follow_scoring(task: Any, documents: _Documents) -> None:
         case = unscored.popleft()
         score = _score(invocation.result or {}, task.aggregation())
         if score is not None:
-            report_ending(case, "finished", score)
+            report_ending({**scope.current(), "case": case}, "finished", score)
 
     intercept(HARNESS, task, "apply_filters", after=queue_documents)
     intercept(HARNESS, task, "process_results", after=report)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lanemeter_client import scope
 from lanemeter_client.adapters import Invocation, intercept, is_refusal
 from lanemeter_client.cases import report_case_count, report_ending
 from lanemeter_client.names import case_name
 from lanemeter_client.patching import adapting
+
+if TYPE_CHECKING:
+    from lanemeter_client.scope import Scope
 
 HARNESS = "pytest"
 
@@ -38,7 +41,7 @@ def adapt(pytest: ModuleType) -> None:
             with adapting(HARNESS):
                 # Until teardown, the test's fixtures may mock the network or clear the environment.
                 if call.when == "teardown":
-                    _report(case_name(item.nodeid), self._steps.pop(item.nodeid, []))
+                    _report(scope.current(), self._steps.pop(item.nodeid, []))
                     return
                 refused = call.excinfo is not None and is_refusal(call.excinfo.value)
                 self._steps.setdefault(item.nodeid, []).append(_Step(outcome.get_result(), refused))
@@ -56,7 +59,7 @@ def adapt(pytest: ModuleType) -> None:
     intercept(HARNESS, pytest.PytestPluginManager, "__init__", after=register)
 
 
-def _report(case: str, steps: list[_Step]) -> None:
+def _report(case: Scope, steps: list[_Step]) -> None:
     """A test that was refused, or could not be set up, has no score: it did not fail on merit."""
     ran = [step for step in steps if step.report.when == "call"]
     if not ran:

@@ -10,10 +10,14 @@ from lanemeter_client.adapters import (
     Invocation,
     intercept,
     warn_of_time_limit,
-    with_repeat,
 )
-from lanemeter_client.cases import is_command, report_case_count, report_ending, report_resume
-from lanemeter_client.names import case_name
+from lanemeter_client.cases import (
+    case_labels,
+    is_command,
+    report_case_count,
+    report_ending,
+    report_resume,
+)
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -75,11 +79,11 @@ def _role(arguments: dict[str, Any]) -> Scope:
 
 def _case(arguments: dict[str, Any]) -> Scope:
     task = f"{arguments['ctx'].config.domain}/{arguments['task'].id}"
-    return {"case": case_name(with_repeat(task, arguments["trial"] + 1))}
+    return case_labels(task, trial=arguments["trial"] + 1)
 
 
 def _report(invocation: Invocation) -> None:
-    case = scope.current()["case"]
+    case = scope.current()
     simulation = invocation.result
     if simulation is None or simulation.termination_reason == "infrastructure_error":
         report_ending(case, "error")
