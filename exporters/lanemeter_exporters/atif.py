@@ -11,10 +11,11 @@ _NOTES = (
 )
 
 
-def trajectory(calls: Sequence[Call]) -> dict[str, object] | None:
+def trajectory(calls: Sequence[Call], case: Mapping[str, object]) -> dict[str, object] | None:
     """Return the trajectory of one lane of one case, from its calls, oldest first.
 
-    It is None if no call reached a model, since ATIF needs a step.
+    The fields of the `case` go in `extra`. It is None if no call reached a model, since ATIF needs
+    a step.
     """
     served = [call for call in calls if call.cost_basis != "unbilled"]
     if not served:
@@ -29,7 +30,7 @@ def trajectory(calls: Sequence[Call]) -> dict[str, object] | None:
         "steps": [_step(number, call) for number, call in enumerate(served, 1)],
         "final_metrics": {**final_metrics, "total_steps": len(served)},
         "notes": _NOTES,
-        "extra": {"run": first.run, "case": first.case},
+        "extra": dict(case),
     }
 
 

@@ -1,16 +1,17 @@
 """One lane of one case as Kiln's `Usage`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lanemeter.calls import Call
 from lanemeter.money import NANO
 from lanemeter.reports.tally import Tally, tally_of
 
 
-def usage_record(calls: Sequence[Call]) -> dict[str, object]:
-    """Return the `Usage` of some calls, which cannot say "at least".
+def usage_record(calls: Sequence[Call], case: Mapping[str, object]) -> dict[str, object]:
+    """Return the `Usage` of some calls, beside the fields of their `case`.
 
-    So a figure with an unknown part is null, and its known part goes beside it.
+    It cannot say "at least", so a figure with an unknown part is null, and its known part goes
+    beside it.
     """
     tally = tally_of(calls)
     forwarded = [call for call in calls if call.outcome != "refused"]
@@ -27,8 +28,7 @@ def usage_record(calls: Sequence[Call]) -> dict[str, object]:
     if len(durations) < len(forwarded):
         at_least |= latency
     return {
-        "run": calls[0].run,
-        "case": calls[0].case,
+        **case,
         "lane": calls[0].lane,
         "calls": tally.calls,
         "refused": tally.refused,

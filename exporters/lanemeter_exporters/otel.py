@@ -22,8 +22,10 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from lanemeter.calls import Call
+from lanemeter.cases import show_case
 from lanemeter.config.providers import Provider
 from lanemeter.money import NANO
+from lanemeter_client.names import sample_and_trial
 from lanemeter_exporters.otel_settings import SpanSettings
 
 log = logging.getLogger("lanemeter.spans")
@@ -262,7 +264,7 @@ def _attributes(call: Call, shared: _Shared) -> dict[str, Value]:
     attributes: Attributes = {
         "gen_ai.operation.name": shared.operation_of(call.api),
         "gen_ai.provider.name": call.provider,
-        "gen_ai.conversation.id": call.case,
+        "gen_ai.conversation.id": call.case and show_case(call.case, call.arm),
         "gen_ai.request.model": call.request_model,
         "gen_ai.request.max_tokens": call.output_cap,
         "gen_ai.response.id": call.response_id,
@@ -272,11 +274,14 @@ def _attributes(call: Call, shared: _Shared) -> dict[str, Value]:
         "lanemeter.lane": call.lane,
         "lanemeter.run": call.run,
         "lanemeter.case": call.case,
+        "lanemeter.arm": call.arm or None,
         "lanemeter.outcome": call.outcome,
         "lanemeter.budget": call.budget,
         "lanemeter.cost.basis": call.cost_basis,
     }
     attributes.update(shared.providers.get(call.provider, ()))
+    if call.case:
+        attributes["lanemeter.sample"], attributes["lanemeter.trial"] = sample_and_trial(call.case)
     if call.finish_reason:
         attributes["gen_ai.response.finish_reasons"] = (call.finish_reason,)
     if call.streamed:

@@ -21,9 +21,10 @@ from typing import Protocol
 import aiohttp
 from yarl import URL
 
-from lanemeter.budgets.balances import Bucket, bucket_of, window_us
+from lanemeter.budgets.balances import Bucket, bucket_of_call, window_us
 from lanemeter.budgets.limits import Budget, BudgetStatus, Pause
 from lanemeter.calls import HOUR_US, Call, to_datetime
+from lanemeter.cases import show_case
 from lanemeter.config.settings import Alert
 from lanemeter.errors import UserError
 from lanemeter.money import exact_amount, show_amount
@@ -138,7 +139,7 @@ class Webhook:
         if call.reason == "budget_exceeded":
             budget = self._budgets.get(call.budget or "")
             if budget and budget.strict:
-                bucket = bucket_of(budget.per, call.run, call.case, call.started_us)
+                bucket = bucket_of_call(budget.per, call, call.started_us)
                 self._refused.add((budget.name, bucket))
 
     def export_late(self, call: Call) -> None:
@@ -361,7 +362,7 @@ def _headline(budget: Budget, news: str, status: BudgetStatus | Pause) -> str:
     if bucket.run:
         places.append(f"run {_literal(bucket.run)}")
     if bucket.case:
-        places.append(f"case {_literal(bucket.case)}")
+        places.append(f"case {_literal(show_case(bucket.case, bucket.arm))}")
     where = f" in {', '.join(places)}" if places else ""
     spent = show_amount(status.unit, status.spent)
     limit = show_amount(status.unit, status.limit)

@@ -15,6 +15,8 @@ from lanemeter.money import Unit
 
 STANDARD_LANES = ("agent", "judge", "synthetic_user")
 UNTAGGED = "untagged"
+ARM_TAG = "arm"
+RUN_PROCESS_PREFIX = "run-"  # begins the id of each `lanemeter run` process
 _LANE_ALIASES = MappingProxyType(
     {
         "grader": "judge",
@@ -110,7 +112,9 @@ class Call(Struct, frozen=True, gc=False):
     provider: str
     api: str  # the name of the API that claims its route, or "other"
     run: str | None = None
-    case: str | None = None
+    case: str | None = None  # the id, which several arms may share
+    arm: str = ""
+    attempt: int = 0  # rises when its harness runs the case afresh; 0 if the harness does not say
     key_name: str | None = None  # the name of the access key that it came with
     request_model: str | None = None
     model: str | None = None  # as served; the requested one until a reply names another

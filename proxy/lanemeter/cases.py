@@ -1,5 +1,8 @@
 """A case, what its harness reports about it, and the one rule for how it ended.
 
+A case is one trial of one sample in one arm. Its id names the sample and the trial, as
+`lanemeter_client.names` says, and its arm is "" if it has none.
+
 Receipts, `new_cases_until = "auto"` and `times_median` all ask `ending_of`. It returns the first
 of these endings that applies:
 
@@ -12,6 +15,7 @@ of these endings that applies:
 - `finished`: it reached its end in one go.
 """
 
+from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
@@ -29,6 +33,31 @@ Ending = Literal[
     "never_started",
 ]
 ENDINGS: tuple[Ending, ...] = get_args(Ending)
+TrialScores = tuple[float, ...]  # of one sample in one arm
+
+
+class CaseKey(NamedTuple):
+    """Tells a case from every other in the ledger."""
+
+    run: str | None
+    case: str
+    arm: str = ""
+
+
+def show_case(case: str, arm: str) -> str:
+    return f"{case} [{arm}]" if arm else case
+
+
+def implied_arm(lanes_by_arm: Mapping[str, Collection[str]]) -> str:
+    """Return the arm of an id's calls and reports that name none, given each arm's lanes in it.
+
+    That is the id's only arm, as when just the agent's calls are tagged. But calls with no arm that
+    share a lane with it are a case of their own, such as a baseline's.
+    """
+    arms = [arm for arm in lanes_by_arm if arm]
+    if len(arms) == 1 and set(lanes_by_arm.get("", ())).isdisjoint(lanes_by_arm[arms[0]]):
+        return arms[0]
+    return ""
 
 
 class CaseState(NamedTuple):
@@ -72,8 +101,14 @@ class CaseReport(Struct, frozen=True):
     case: str
     at_us: int  # a later report replaces an earlier one
     ended: Ended | None = None
-    score: float | None = None
+    score: float | None = None  # the headline
     ended_us: int | None = None  # set only where the score came later than the ending
+    arm: str = ""
+    scores: dict[str, float] = {}  # the named ones; each replaces only the score of its name
+
+    @property
+    def key(self) -> CaseKey:
+        return CaseKey(self.run, self.case, self.arm)
 
     def ending_after(self, last_call_us: int) -> Ended | None:
         """Return the reported ending, unless the case has called since and so is being retried."""

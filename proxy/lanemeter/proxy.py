@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lanemeter.budgets.limits import Budget
+from lanemeter.calls import RUN_PROCESS_PREFIX
 from lanemeter.config.prices import price_book
 from lanemeter.config.settings import Config
 from lanemeter.errors import UserError
@@ -89,7 +90,7 @@ async def running_proxy(
     allow_anonymous: bool = False,
 ) -> AsyncIterator[RunningProxy]:
     """Run a proxy for the length of the block. With `run`, every call joins that run."""
-    process = secrets.token_hex(8)
+    process = (RUN_PROCESS_PREFIX if run else "") + secrets.token_hex(8)
     state = ProxyState()
     budgets = config.budget_rules(run)
     access = _access(config, host, run, sandboxes, allow_anonymous=allow_anonymous)

@@ -144,12 +144,16 @@ class Spend:
         *,
         tag: str | None = None,
         run: str | None = None,
+        arm: str | tuple[str, str] | None = None,
         lane: str | None = None,
+        score: str | None = None,
+        solved_at: float = SOLVED_AT,
         fail_above: str | None = None,
         fail_score_below: str | None = None,
     ) -> ComparisonRecord:
         """Compare run `b` with run `a`, or two values of `tag`.
 
+        `arm` narrows both runs to one arm, or each to its own.
         With a threshold, "failures" is empty if `b` passes.
         """
         with open_context(self._config) as context:
@@ -159,7 +163,10 @@ class Spend:
                 b,
                 tag=tag,
                 run=run,
+                arms=[arm] if isinstance(arm, str) else arm or (),
                 lane=lane,
+                score=score,
+                solved_at=solved_at,
                 fail_above=_text(fail_above),
                 fail_score_below=_text(fail_score_below),
             ).record

@@ -29,7 +29,14 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from lanemeter.budgets.balances import WINDOWS, Balance, Bucket, bucket_of
+from lanemeter.budgets.balances import (
+    WINDOWS,
+    Balance,
+    Bucket,
+    bucket_of,
+    bucket_of_call,
+    case_bucket,
+)
 from lanemeter.budgets.limits import Budget, BudgetStatus, Halt, LimitKey, Snapshot
 from lanemeter.budgets.whole_cases import CasePosition
 from lanemeter.calls import Call, RequestEstimate
@@ -73,12 +80,12 @@ class WaitQueue(NamedTuple):
     """Names a queue. Calls that wait for other cases queue apart, so they never block them."""
 
     limit: LimitKey
-    waits_for: Literal["holds", "start", "older_cases", "pace"] = "holds"
+    waits_for: Literal["holds", "start", "owed_start", "older_cases", "pace"] = "holds"
     run: str | None = None  # whose cases it waits for
 
     @property
     def is_for_cases(self) -> bool:
-        return self.waits_for in ("start", "older_cases")
+        return self.waits_for in ("start", "owed_start", "older_cases")
 
 
 class Admit(Struct, frozen=True):
@@ -94,6 +101,7 @@ class Refuse(Struct, frozen=True):
     cause: Cause
     status: BudgetStatus
     halt: Halt | None = None  # to be recorded
+    reserve: int = 0  # what would have to be left, for a new case
 
 
 class Wait(Struct, frozen=True):
@@ -134,7 +142,7 @@ class Rules:
     def buckets(self, call: Call, at_us: int) -> set[Bucket]:
         """Return the buckets that a snapshot needs, for the call to be judged at this time."""
         budgets = self.applying_to(call.lane)
-        return {bucket_of(budget.per, call.run, call.case, at_us) for budget in budgets}
+        return {bucket_of_call(budget.per, call, at_us) for budget in budgets}
 
     def allow_typical_holds(self, lane: str) -> bool:
         """Typical holds only shorten a wait, and a strict budget never takes their risk."""
@@ -186,7 +194,7 @@ class Rules:
     ) -> Iterator[Verdict]:
         """Yield the verdict of each rule of each limit, taken on its own."""
         for budget in self.applying_to(call.lane):
-            bucket = bucket_of(budget.per, call.run, call.case, call.started_us)
+            bucket = bucket_of_call(budget.per, call, call.started_us)
             for unit in budget.limits:
                 status = snapshot.status(budget, bucket, unit)
                 if _counts(call, status):
@@ -283,26 +291,31 @@ def _room_for_case(
     call: Call, status: BudgetStatus, position: CasePosition, ahead: Container[WaitQueue]
 ) -> Verdict:
     budget = status.budget
-    forecast = position.cases.forecast(budget, status.unit)
+    cases = position.cases
+    case = case_bucket(call)
     hold = call.hold(status.unit) if _counts(call, status) else 0
-    reserve = forecast.reserve(hold)
-    if budget.strict and forecast.finished.cases:
+    new_cases = cases.arms.cases_needed(case)
+    reserve = cases.reserve(budget, status.unit, hold, new_cases)
+    if budget.strict and cases.forecast(budget, status.unit).finished.cases:
         reserve += hold  # the last call needs room for its hold, not only for its cost
-    if not (status.spent or forecast.running.cases):
+    if not (status.spent or cases.running):
         reserve = 0  # the limit is untouched, so waiting could not leave more
-    if budget.new_cases_until or (status.spent and position.cases.draws_on(budget)):
+    if budget.new_cases_until or (status.spent and cases.draws_on(budget)):
         reserve = max(reserve, 1)
     fits = reserve <= max(0, status.left)
-    if not fits and not forecast.running.cases:
-        return Refuse("new_case", status)
-    queue = WaitQueue(status.key, "start", call.run)
+
+    queue = WaitQueue(status.key, "owed_start" if cases.arms.is_owed(case) else "start", call.run)
+    is_ahead_of_an_arm = len(new_cases) > 1 and bool(cases.arms.owed)
+    if is_ahead_of_an_arm and status.left > 0 and (cases.arms.awaits_first_case or not fits):
+        return Wait({queue: status})
+    if not fits and not cases.running:
+        return Refuse("new_case", status, reserve=reserve)
     has_turn = position.is_nested or queue not in ahead
     return Admit() if fits and has_turn else Wait({queue: status})
 
 
 def _behind_older_cases(call: Call, status: BudgetStatus, position: CasePosition) -> Verdict:
-    assert call.case is not None
-    older = position.cases.older_than(call.case, position.started_us)
+    older = position.cases.older_than(case_bucket(call), position.started_us)
     forecast = position.cases.forecast(status.budget, status.unit)
     if older < forecast.cases_that_go_on(status.left):
         return Admit()

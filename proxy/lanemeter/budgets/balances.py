@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lanemeter.calls import HOUR_US, Call, to_datetime, to_us
+from lanemeter.cases import show_case
 from lanemeter.money import Unit
 
 Per = Literal["total", "run", "case", "hour", "day", "week", "month"]
@@ -29,6 +30,7 @@ class Bucket(NamedTuple):
     run: str | None = None
     case: str | None = None
     window: str | None = None  # when it starts: 2026-03-31T14, 2026-03-31 or 2026-03
+    arm: str = ""  # of the case
 
     @property
     def stored_name(self) -> str:
@@ -36,7 +38,8 @@ class Bucket(NamedTuple):
         if self.per == "run":
             return f"run:{self.run or ''}"
         if self.per == "case":
-            return stored_case_name(self.run, self.case)
+            name = f"case:{self.run or ''}\t{self.case or ''}"  # an id never holds a tab
+            return f"{name}\t{self.arm}" if self.arm else name
         if self.per == "total":
             return "total"
         return f"{self.per}:{self.window}"
@@ -45,8 +48,8 @@ class Bucket(NamedTuple):
 TOTAL = Bucket("total")
 
 
-def stored_case_name(run: str | None, case: str | None) -> str:
-    return f"case:{run or ''}\t{case or ''}"  # an id never holds a tab
+def case_bucket(call: Call) -> Bucket:
+    return Bucket("case", call.run, call.case, None, call.arm if call.case else "")
 
 
 class _Window(NamedTuple):
@@ -85,7 +88,7 @@ def window_us(per: Per, at_us: int) -> tuple[int, int] | None:
 
 
 def bucket_of(per: Per, run: str | None, case: str | None, at_us: int) -> Bucket:
-    """Return the bucket of this kind that a call falls in."""
+    """Return the bucket of this kind for a run, a case with no arm and a time."""
     if per == "run":
         return Bucket("run", run)
     if per == "case":
@@ -93,6 +96,11 @@ def bucket_of(per: Per, run: str | None, case: str | None, at_us: int) -> Bucket
     if per == "total":
         return TOTAL
     return _window(per, at_us // HOUR_US).bucket
+
+
+def bucket_of_call(per: Per, call: Call, at_us: int) -> Bucket:
+    """Return the bucket of this kind that a call falls in, if it starts at this time."""
+    return case_bucket(call) if per == "case" else bucket_of(per, call.run, None, at_us)
 
 
 @lru_cache(maxsize=64)
@@ -104,7 +112,7 @@ def shared_buckets(hour: int) -> tuple[Bucket, ...]:
 def show_bucket(bucket: Bucket) -> str:
     run = bucket.run or "(no run)"
     if bucket.per == "case":
-        return f"{run} / {bucket.case or '(no case)'}"
+        return f"{run} / {show_case(bucket.case or '(no case)', bucket.arm)}"
     if bucket.per == "run":
         return run
     return bucket.window or "total"

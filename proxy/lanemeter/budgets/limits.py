@@ -101,8 +101,11 @@ class Budget(Struct, frozen=True, omit_defaults=True):
         """Return the key under which the ledger keeps this limit's top-ups.
 
         Different runs' flags share their names, and may share a window or the total. The run's name
-        keeps one run's top-up from raising another's limit.
+        keeps one run's top-up from raising another's limit. A case's top-up raises its id's limit
+        in every arm, so that no arm has more to spend than another.
         """
+        if bucket.arm:
+            bucket = bucket._replace(arm="")
         needs_run = self.is_flag and self.run and self.per not in ("run", "case")
         return LimitKey(f"{self.name}\t{self.run}" if needs_run else self.name, bucket, unit)
 

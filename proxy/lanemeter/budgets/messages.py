@@ -232,6 +232,7 @@ def _suggested_top_up(
         room = CaseForecast(forecast.finished, running=CaseUsage()).reserve(hold)
     if budget.strict or refusal.cause == "batch":
         room += hold
+    room = max(room, refusal.reserve)  # which covers a case in every arm
     needed_limit: float = status.spent + room + _FORECAST_MARGIN * (rest or 0)
     if isinstance(budget.new_cases_until, float):
         needed_limit /= budget.new_cases_until
@@ -298,7 +299,7 @@ class BudgetLog:
             pace = f"{show_amount(status.unit, status.limit)} a minute"
             log.warning("calls are waiting, to keep to '%s' (%s).", status.budget.name, pace)
         else:
-            who = "new cases" if waits_for == "start" else "younger cases"
+            who = "younger cases" if waits_for == "older_cases" else "new cases"
             _warn(
                 f"{who} are waiting. What is left of {_name(status)} is kept for the older "
                 "ones, so that those can finish. A higher limit would let more run at once.",

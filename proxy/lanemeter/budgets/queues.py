@@ -20,7 +20,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from lanemeter.budgets.admission import Refuse, Wait, WaitQueue
-from lanemeter.budgets.balances import Bucket
+from lanemeter.budgets.balances import Bucket, case_bucket
 from lanemeter.budgets.limits import BudgetStatus, Pause, QueueClaim
 from lanemeter.calls import Call, RequestEstimate
 
@@ -29,7 +29,7 @@ _MIN_LOOKAHEAD = 2
 _LOOKAHEAD_PER_DEPARTURE = 3
 
 by_arrival = attrgetter("number")
-_by_age_of_case = attrgetter("case_started_us", "call.case", "number")
+_by_age_of_case = attrgetter("case_started_us", "call.case", "call.arm", "number")
 
 
 class Ticket(Struct, eq=False, kw_only=True):
@@ -59,7 +59,16 @@ class Ticket(Struct, eq=False, kw_only=True):
 
     @property
     def case(self) -> Bucket:
-        return Bucket("case", self.call.run, self.call.case)
+        return case_bucket(self.call)
+
+    @property
+    def outer_buckets(self) -> list[Bucket]:
+        """The cases that may be around its own. Each is in the same arm, or in none."""
+        run = self.call.run
+        outers = self.outer_cases or ()
+        return [
+            Bucket("case", run, case, arm=arm) for case in outers for arm in {self.call.arm, ""}
+        ]
 
     def give_up(self, reason: str) -> None:
         """Have the call refused in its next round. The first reason given stands."""

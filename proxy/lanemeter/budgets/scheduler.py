@@ -21,7 +21,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from lanemeter.budgets.admission import Admit, Guard, Refuse, Rules, Wait, WaitQueue
-from lanemeter.budgets.balances import WINDOWS, Balance, Bucket, add_balance, balance_of, bucket_of
+from lanemeter.budgets.balances import (
+    WINDOWS,
+    Balance,
+    Bucket,
+    add_balance,
+    balance_of,
+    bucket_of,
+    bucket_of_call,
+    case_bucket,
+)
 from lanemeter.budgets.holds import TypicalOutputs, model_key, size_hold
 from lanemeter.budgets.limits import (
     Budget,
@@ -118,14 +127,14 @@ class Scheduler:
     def wake_after(self, ended: Sequence[Call]) -> None:
         """Wake the queues that these calls' settlements may have made room in."""
         for call in ended:
-            self.cases.note_change(call.run, call.case)
+            self.cases.note_change(case_bucket(call))
         if not self.queues.by_key:
             return
         self.queues.wake_for_cases({call.run for call in ended})
         for call in ended:
             for budget in self.rules.budgets:
                 if budget.covers(call.lane):
-                    bucket = bucket_of(budget.per, call.run, call.case, call.started_us)
+                    bucket = bucket_of_call(budget.per, call, call.started_us)
                     for unit in budget.limits:
                         self.queues.wake(WaitQueue(LimitKey(budget.name, bucket, unit)))
 
@@ -385,7 +394,9 @@ class AdmissionRound:
         if position and scheduler.cases.admit(ticket, position):
             self.case_starts_us[ticket.case] = position.started_us
             # The case's other calls must not stay behind new cases, which wait for it to finish.
-            self.judge_next += scheduler.queues.by_case.get(ticket.case, ())
+            # Nor must the other arms' cases with its id, which are now owed.
+            for case in (ticket.case, *position.cases.arms.same_id_in_other_arms(ticket.case)):
+                self.judge_next += scheduler.queues.by_case.get(case, ())
         if scheduler.rules.budgets:
             hold = balance_of(call)
             for bucket in scheduler.rules.buckets(call, call.started_us):
@@ -456,7 +467,7 @@ class AdmissionRound:
 @dataclass
 class _TrackedRun:
     cases: RunCases
-    to_read: set[str] = field(default_factory=set)  # cases that may have changed since their read
+    to_read: set[Bucket] = field(default_factory=set)  # may have changed since they were read
     starts_read_us: int = 0
     stale_at: float = 0.0  # when to look again for what other processes have done
     used_at: float = 0.0
@@ -488,9 +499,9 @@ class CaseTracker:
     def of_run(self, run: str | None) -> RunCases | None:
         return self._runs[run].cases if run in self._runs else None
 
-    def note_change(self, run: str | None, case: str | None) -> None:
-        if case is not None and run in self._runs:
-            self._runs[run].to_read.add(case)
+    def note_change(self, case: Bucket) -> None:
+        if case.case is not None and case.run in self._runs:
+            self._runs[case.run].to_read.add(case)
 
     def stale_runs(self, cases: Iterable[Bucket], now: float) -> dict[str | None, int]:
         """Return the runs of these cases whose starts are due to be read, and from what time on."""
@@ -504,7 +515,7 @@ class CaseTracker:
     def cases_to_read(
         self,
         cases: set[Bucket],
-        starts_us: Mapping[str | None, Mapping[str, int]],
+        starts_us: Mapping[str | None, Mapping[Bucket, int]],
         now: float,
         now_us: int,
     ) -> set[Bucket]:
@@ -520,7 +531,7 @@ class CaseTracker:
             run.stale_at = now + max(POLL_SECONDS / 2, len(run.to_read) / _CASE_READS_PER_SECOND)
         wanted = set(cases)
         for name in {case.run for case in cases}:
-            wanted.update(Bucket("case", name, case) for case in self._runs[name].to_read)
+            wanted.update(self._runs[name].to_read)
         return wanted
 
     def observe(
@@ -532,11 +543,10 @@ class CaseTracker:
             if ticket.is_named_by_client and ticket.case in records:
                 self._runs[ticket.call.run].cases.reports_endings = True
         for bucket in sorted(records, key=lambda bucket: records[bucket].started_us or 0):
-            assert bucket.case is not None
             run = self._runs[bucket.run]
-            run.to_read.discard(bucket.case)
+            run.to_read.discard(bucket)
             is_waiting = bucket in self._queues.by_case
-            run.cases.observe(bucket.case, records[bucket], now_us, is_waiting=is_waiting)
+            run.cases.observe(bucket, records[bucket], now_us, is_waiting=is_waiting)
         for name in {bucket.run for bucket in records}:
             if self._queues.waits_for_cases(name):
                 self._set_aside_stuck_cases(name, now_us)
@@ -546,28 +556,29 @@ class CaseTracker:
         if not self.tracks(ticket):
             return None
         cases = self._runs[ticket.call.run].cases
-        running_outers = [outer for outer in ticket.outer_cases or () if outer in cases.running]
+        running_outers = [outer for outer in ticket.outer_buckets if outer in cases.running]
         for outer in running_outers:
             cases.set_aside(outer)  # it waits for the case that is nested in it
         record = self._records[ticket.case]
         is_new = starts_anew(record, ticket.call.lane)
+        if is_new:
+            cases.arms.note_request(ticket.case)
         started_us = now_us if is_new or record.reported_ending else record.started_us or now_us
         by_client = ticket.is_named_by_client
         return CasePosition(cases, is_new, started_us, by_client, is_nested=bool(running_outers))
 
     def admit(self, ticket: Ticket, position: CasePosition) -> bool:
         """Note an admitted call. Return whether its case has a new start to record."""
-        call = ticket.call
-        assert call.case is not None
-        record = self._records[ticket.case]
-        self.note_change(call.run, call.case)  # the next read corrects this, if the commit fails
+        case = ticket.case
+        record = self._records[case]
+        self.note_change(case)  # the next read corrects this, if the commit fails
         if position.started_us == record.started_us:
-            position.cases.go_on(call.case, position.started_us)
+            position.cases.go_on(case, position.started_us)
             return False
         before = record.lanes if position.is_new else {}
-        position.cases.start(call.case, position.started_us, before)
-        lanes = {call.lane: Balance(held_calls=1)}
-        self._records[ticket.case] = CaseRecord(lanes, position.started_us)
+        position.cases.start(case, position.started_us, before)
+        lanes = {ticket.call.lane: Balance(held_calls=1)}
+        self._records[case] = CaseRecord(lanes, position.started_us)
         return True
 
     def _use(self, name: str | None, now: float) -> _TrackedRun:
@@ -580,12 +591,13 @@ class CaseTracker:
         return run
 
     def _set_aside_stuck_cases(self, run: str | None, now_us: int) -> None:
-        """Stop waiting for the cases that are paused by a limit of their own, or deadlocked."""
+        """Stop waiting for the cases that are paused on their own, deadlocked, or never come."""
         cases = self._runs[run].cases
         for key in self._queues.paused:
             bucket = key.limit.bucket
             if bucket.run == run and bucket.case is not None:
-                cases.set_aside(bucket.case)
-        cases.break_deadlock(now_us, lambda case: Bucket("case", run, case) in self._queues.by_case)
+                cases.set_aside(bucket)
+        cases.break_deadlock(now_us, self._queues.by_case.__contains__)
+        cases.write_off_if_idle(now_us)
         if cases.deadlocks_often:
             self._log.frequent_deadlocks(run)

@@ -1,7 +1,8 @@
 """Whole cases: a forecast of what a run's cases will still use, for `new_cases_until = "auto"`.
 
 A case starts only if what is left covers an expensive case for it and for each running one. When
-money is shorter than that, only the oldest cases go on. `admission` applies these two rules.
+money is shorter than that, only the oldest cases go on. `admission` applies these two rules, and
+`arms` adds the cases that would keep a run's arms level.
 
 `RunCases` keeps track of which cases are running, and of what the finished ones used. It takes the
 ledger's record of one case at a time, repeatedly and in any order. So it never needs to read a
@@ -10,13 +11,14 @@ whole run, and it corrects itself after a commit that failed.
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from lanemeter.budgets.balances import Balance
+from lanemeter.budgets.arms import ArmProgress
+from lanemeter.budgets.balances import Balance, Bucket
 from lanemeter.budgets.limits import Budget, CaseRecord, LaneBalances
 from lanemeter.cases import JUDGE_LANE, CaseState, ending_of
 from lanemeter.money import Unit
@@ -30,9 +32,10 @@ _SHARE_OF_LARGEST = 0.7  # some models loop, and show it only late
 
 MAX_STOPPED_CASES = 500  # how many cases that no longer run are remembered
 _HANDOVER_US = 500_000  # the time that a harness may take between one call and the next
+_OWED_CASE_US = 3_000_000  # how long an idle run waits for an arm to start a case that it owes
 _FREQUENT_DEADLOCKS = 2  # fewer than this may be chance
 
-_Age = tuple[int, str]  # when a case started, and its name
+_Age = tuple[int, Bucket]  # when a case started, and which it is
 
 
 class CaseUsage(NamedTuple):
@@ -49,6 +52,11 @@ class CaseUsage(NamedTuple):
         squares = sum(each * each for each in used)
         return cls(len(used), calls, sum(used), squares, max(used, default=0))
 
+    @classmethod
+    def sum_of(cls, parts: Collection["CaseUsage"]) -> "CaseUsage":
+        cases, calls, total, squares, largest = zip(cls(), *parts, strict=True)
+        return cls(sum(cases), sum(calls), sum(total), sum(squares), max(largest))
+
     def squares_about(self, mean: float) -> float:
         return max(0, self.squares - 2 * mean * self.total + self.cases * mean * mean)
 
@@ -59,20 +67,21 @@ class CaseForecast(NamedTuple):
     finished: CaseUsage
     running: CaseUsage
 
-    def reserve(self, hold: int) -> int:
-        """Return what must be left for one more case to start.
+    def reserve(self, hold: int, new_cases: int = 1) -> int:
+        """Return what must be left for so many more cases to start.
 
         `hold` stands in for the cost of a call, until some call has been charged.
         """
         if self.running.cases:
             mean, deviation = self._estimate(hold)
-            return math.ceil((self.running.cases + 1) * (mean + _DEVIATIONS_TO_START * deviation))
+            expensive = mean + _DEVIATIONS_TO_START * deviation
+            return math.ceil((self.running.cases + new_cases) * expensive)
         if not self.finished.cases:
             return 0  # only a first case can show what cases cost
         mean = self.finished.total / self.finished.cases
         deviation = math.sqrt(self.finished.squares_about(mean) / self.finished.cases)
         # Unbounded, one costly case could keep a run from starting another, even in a new window.
-        return math.ceil(mean + min(mean, _DEVIATIONS_TO_START * deviation))
+        return math.ceil(new_cases * (mean + min(mean, _DEVIATIONS_TO_START * deviation)))
 
     def cases_that_go_on(self, left: int) -> float:
         """Return how many of the oldest running cases may call."""
@@ -128,63 +137,83 @@ class RunCases:
 
     def __init__(self, budgets: Sequence[Budget]) -> None:
         self.reports_endings = False  # whether its harness is known to report them
+        self.arms = ArmProgress()
         self._has_judge = False
         self._budgets = budgets
         self._quiet_us = max((budget.quiet_us for budget in budgets), default=0)
-        self._started_us: dict[str, int] = {}  # by name, for running cases
+        self._started_us: dict[Bucket, int] = {}  # for running cases
         self._oldest_first: list[_Age] = []
         self._running: dict[_Age, _Attempt] = {}
         self._stopped: dict[_Age, _Attempt] = {}
-        # Caches by budget name and unit, which are cleared whenever their cases change.
-        self._finished_uses: dict[tuple[str, Unit], CaseUsage] = {}
-        self._running_uses: dict[tuple[str, Unit], CaseUsage] = {}
+        # Caches by budget name, unit and arm, which are cleared whenever their cases change.
+        self._finished_uses: dict[tuple[str, Unit], dict[str, CaseUsage]] = {}
+        self._running_uses: dict[tuple[str, Unit], dict[str, CaseUsage]] = {}
         self._drawn_on: set[str] = set()  # the names of the budgets that some case has used
+        self._last_call_us = 0
         self._last_ending_us = 0
         self._last_waiter_us = 0
         self._deadlocks = 0
 
     @property
-    def running(self) -> Collection[str]:
+    def running(self) -> Collection[Bucket]:
         return self._started_us.keys()
 
     @property
     def deadlocks_often(self) -> bool:
         return self._deadlocks >= _FREQUENT_DEADLOCKS
 
-    def knows(self, case: str, started_us: int) -> bool:
+    def knows(self, case: Bucket, started_us: int) -> bool:
         return (started_us, case) in self._running or (started_us, case) in self._stopped
 
     def draws_on(self, budget: Budget) -> bool:
         """Whether any case has called in a lane that the budget covers."""
         return budget.name in self._drawn_on
 
-    def older_than(self, case: str, started_us: int) -> int:
+    def older_than(self, case: Bucket, started_us: int) -> int:
         """Return how many running cases started before this one."""
         return bisect_left(self._oldest_first, (started_us, case))
 
     def forecast(self, budget: Budget, unit: Unit) -> CaseForecast:
+        """Return one forecast for the cases of all arms."""
+        finished, running = self._uses_by_arm(budget, unit)
+        return CaseForecast(CaseUsage.sum_of(finished.values()), CaseUsage.sum_of(running.values()))
+
+    def reserve(self, budget: Budget, unit: Unit, hold: int, new_cases: Mapping[str, int]) -> int:
+        """Return what must be left to start these cases, by arm. Each arm has its own forecast."""
+        finished, running = self._uses_by_arm(budget, unit)
+        reserve = 0
+        for arm in {*new_cases, *running}:
+            forecast = CaseForecast(finished.get(arm, CaseUsage()), running.get(arm, CaseUsage()))
+            reserve += forecast.reserve(hold, new_cases.get(arm, 0))
+        return reserve
+
+    def _uses_by_arm(
+        self, budget: Budget, unit: Unit
+    ) -> tuple[dict[str, CaseUsage], dict[str, CaseUsage]]:
+        """Return what the finished cases used, and what the running ones have."""
         key = (budget.name, unit)
         if key not in self._finished_uses:
-            finished = (each for each in self._stopped.values() if each.is_finished)
+            finished = (each for each in self._stopped.items() if each[1].is_finished)
             self._finished_uses[key] = _uses(finished, budget, unit)
         if key not in self._running_uses:
-            self._running_uses[key] = _uses(self._running.values(), budget, unit)
-        return CaseForecast(self._finished_uses[key], self._running_uses[key])
+            self._running_uses[key] = _uses(self._running.items(), budget, unit)
+        return self._finished_uses[key], self._running_uses[key]
 
-    def start(self, case: str, at_us: int, before: LaneBalances) -> None:
+    def start(self, case: Bucket, at_us: int, before: LaneBalances) -> None:
         """Note that a case's first call was admitted. `before` is what earlier attempts used."""
         self.set_aside(case)
+        self.arms.note_start(case)
         # An earlier attempt's call may be in flight. Subtracted here, it would hide one of ours.
         before = {lane: replace(part, held_calls=0) for lane, part in before.items()}
         self._run((at_us, case), _Attempt(before, last_us=at_us, is_calling=True))
 
-    def go_on(self, case: str, started_us: int) -> None:
+    def go_on(self, case: Bucket, started_us: int) -> None:
         """Note that a later call of a started case was admitted."""
         attempt = self._take((started_us, case))
         attempt.is_calling = True
         self._run((started_us, case), attempt)
 
-    def observe(self, case: str, record: CaseRecord, now_us: int, *, is_waiting: bool) -> None:
+    def observe(self, case: Bucket, record: CaseRecord, now_us: int, *, is_waiting: bool) -> None:
         """Bring one case up to date. If a call of it `is_waiting` at the gate, it is not quiet."""
         if self._started_us.get(case) != record.started_us:
             self.set_aside(case)
@@ -192,11 +221,14 @@ class RunCases:
             return
         age = (record.started_us, case)
         was_stopped = age in self._stopped
+        if not self.knows(case, record.started_us):
+            self.arms.note_started(case)
         attempt = self._take(age)
         used = _since(attempt.before, record.lanes)
         last_us = record.last_us
         has_called = last_us > attempt.last_us
         attempt.last_us = last_us
+        self._last_call_us = max(self._last_call_us, last_us)
         attempt.used = {budget.name: budget.balance(used) for budget in self._budgets}
         attempt.is_calling = any(lane.held_calls for lane in used.values())
         self._drawn_on.update(name for name, total in attempt.used.items() if total.last_us)
@@ -228,7 +260,7 @@ class RunCases:
         else:
             self._run(age, attempt)
 
-    def set_aside(self, case: str) -> None:
+    def set_aside(self, case: Bucket) -> None:
         """Keep no money for a case, and make no other case wait for it, until its next call."""
         if case in self._started_us:
             age = (self._started_us[case], case)
@@ -238,7 +270,13 @@ class RunCases:
         """Note that a call which arrived at this time waits for other cases."""
         self._last_waiter_us = max(self._last_waiter_us, arrived_us)
 
-    def break_deadlock(self, now_us: int, is_waiting: Callable[[str], bool]) -> None:
+    def write_off_if_idle(self, now_us: int) -> None:
+        """Stop waiting for the cases that arms owe, if no case has run for a while."""
+        idle_us = now_us - max(self._last_call_us, self._last_ending_us)
+        if not self._running and idle_us >= _OWED_CASE_US and self.arms.owed:
+            self.arms.write_off()
+
+    def break_deadlock(self, now_us: int, is_waiting: Callable[[Bucket], bool]) -> None:
         """Set aside running cases that seem to be waiting for the calls that wait for them.
 
         A harness that limits its calls, and not its cases, can have every call waiting here. The
@@ -335,8 +373,13 @@ def _since(before: LaneBalances, now: LaneBalances) -> LaneBalances:
     return used
 
 
-def _uses(attempts: Iterable[_Attempt], budget: Budget, unit: Unit) -> CaseUsage:
-    balances = [each.used.get(budget.name) or Balance() for each in attempts]
-    return CaseUsage.of(
-        [each.spent(unit) for each in balances], sum(each.calls for each in balances)
-    )
+def _uses(
+    attempts: Iterable[tuple[_Age, _Attempt]], budget: Budget, unit: Unit
+) -> dict[str, CaseUsage]:
+    by_arm: dict[str, list[Balance]] = {}
+    for (_, case), attempt in attempts:
+        by_arm.setdefault(case.arm, []).append(attempt.used.get(budget.name) or Balance())
+    return {
+        arm: CaseUsage.of([each.spent(unit) for each in used], sum(each.calls for each in used))
+        for arm, used in by_arm.items()
+    }

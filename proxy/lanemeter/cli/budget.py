@@ -8,7 +8,7 @@ import typer
 
 from lanemeter.budgets import settlement
 from lanemeter.budgets.balances import WINDOWS, Bucket, bucket_of, show_bucket
-from lanemeter.budgets.limits import Budget, LimitKey
+from lanemeter.budgets.limits import Budget
 from lanemeter.calls import SECOND_US, Call
 from lanemeter.cli.options import ConfigOption, LedgerOption, change_ledger, report_command
 from lanemeter.config.loading import load_config
@@ -39,7 +39,8 @@ def add(
         str | None, typer.Option(metavar="ID", help="The run, for a per-run or per-case budget.")
     ] = None,
     case: Annotated[
-        str | None, typer.Option(metavar="ID", help="The case, for a per-case budget.")
+        str | None,
+        typer.Option(metavar="ID", help="The case, for a per-case budget, in every arm."),
     ] = None,
     config: ConfigOption = None,
     ledger: LedgerOption = None,
@@ -93,10 +94,11 @@ async def _top_up(
     budget = _named(reader.budgets(config.budget_rules(), run), name)
     unit, added = _amount(budget, amount)
     bucket = _bucket(budget, run or budget.run, case)
-    was_paused = any(pause.key == LimitKey(name, bucket, unit) for pause in reader.pauses())
+    key = budget.top_up_key(bucket, unit)
+    pauses = [pause for pause in reader.pauses() if pause.budget == name]
+    was_paused = any(budget.top_up_key(pause.bucket, pause.unit) == key for pause in pauses)
     if not was_paused:
         _check_ids(reader, budget, bucket)
-    key = budget.top_up_key(bucket, unit)
     _check_sum(budget, unit, reader.balances.top_ups().get(key, 0), added)
 
     await ledger.top_up(key, added)

@@ -82,8 +82,8 @@ async def _import_scores(
     await ledger.record_cases(reports)
 
     notes = [f"Imported {plural(len(reports), 'score')} into run {run}."]
-    stopped_ids = ledger.reader.stopped_cases([run])
-    if stopped := [name for name in by_case if (run, name) in stopped_ids]:
+    stopped_ids = {case.case for case in ledger.reader.stopped_cases([run])}
+    if stopped := [name for name in by_case if name in stopped_ids]:
         cases = plural(len(stopped), "case")
         notes.append(
             f"No score counts for {cases} whose last call got no answer: {some_of(stopped)}."

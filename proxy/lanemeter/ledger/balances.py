@@ -15,6 +15,7 @@ from lanemeter.budgets.limits import (
     LimitKey,
     Snapshot,
 )
+from lanemeter.cases import CaseReport
 from lanemeter.ledger.database import Query, Reader, Row
 from lanemeter.ledger.tables import BALANCES, CASE_REPORTS, to_bucket, to_report
 
@@ -22,7 +23,8 @@ from lanemeter.ledger.tables import BALANCES, CASE_REPORTS, to_bucket, to_report
 TOP_UPS_QUERY = Query(
     "SELECT budget, bucket, unit, amount, COUNT(*) FROM top_ups GROUP BY 1, 2, 3, 4"
 )
-# A bucket is stored as "run:RUN" or "case:RUN<tab>CASE", so substr(bucket, 5) is a run's name.
+# A bucket is stored as "run:RUN" or "case:RUN<tab>CASE", with "<tab>ARM" if it has an arm. So
+# substr(bucket, 5) is a run's name.
 # Names sort by bytes. ";" comes just after ":", and a line feed after a tab, so each ends a range.
 IS_RUN = "bucket >= 'run:' AND bucket < 'run;'"
 _CASELESS_BUCKET = "'case:' || substr({run}, 5) || '\t'"  # for a run's calls that have no case id
@@ -45,13 +47,24 @@ _ACTIVE_CASES = f"""
         WHERE {IS_CASE_OF_RUN.format(run="run_bucket")} AND last_us >= $2
     )
 """
+# Joins a row of calls to its case's report. Calls with no arm that have no report of their own are
+# a part of another arm's case, so their failure counts against that one.
+IS_REPORT_OF = """
+    case_reports.run = {calls}.run AND case_reports."case" = {calls}."case" AND (
+        case_reports.arm = {calls}.arm OR {calls}.arm = '' AND NOT EXISTS (
+            SELECT 1 FROM case_reports AS own
+            WHERE own.run = {calls}.run AND own."case" = {calls}."case" AND own.arm = ''
+        )
+    )
+"""
 # When the last unanswered call of each case and lane ended. As in a receipt, a request that the
 # provider rejected does not count if the harness scored the case all the same.
 _LAST_UNANSWERED = f"""
-    SELECT run, "case", lane, MAX(started_us + COALESCE(duration_ms, 0) * 1000)
-    FROM calls LEFT JOIN case_reports USING (run, "case")
+    SELECT calls.run, calls."case", calls.arm, lane,
+        MAX(started_us + COALESCE(duration_ms, 0) * 1000)
+    FROM calls LEFT JOIN case_reports ON {IS_REPORT_OF.format(calls="calls")}
     WHERE {{of_runs}} AND {IS_UNANSWERED} AND (score IS NULL OR NOT ({IS_OWN_RESULT}))
-    GROUP BY 1, 2, 3
+    GROUP BY 1, 2, 3, 4
 """
 
 
@@ -181,47 +194,63 @@ def all_cases_queries(runs: Collection[str | None]) -> list[Query]:
     queries = [
         _cases_query(runs, since_us=0),
         Query(f"{CASE_REPORTS.select} WHERE run = ANY($1)", [named]),
-        Query(_LAST_UNANSWERED.format(of_runs="run = ANY($1)"), [named]),
+        Query(_LAST_UNANSWERED.format(of_runs="calls.run = ANY($1)"), [named]),
     ]
     if None in runs:
-        queries.append(Query(_LAST_UNANSWERED.format(of_runs="run IS NULL")))
+        queries.append(Query(_LAST_UNANSWERED.format(of_runs="calls.run IS NULL")))
     return queries
 
 
 def to_case_records(
     runs: Collection[str | None],
     answers: Sequence[Sequence[Row]],
-    unwritten: Mapping[tuple[str | None, str | None, str], Balance] | None = None,
+    unwritten: Mapping[tuple[Bucket, str], Balance] | None = None,
 ) -> dict[str | None, list[CaseRecord]]:
     """Read the answers to `all_cases_queries`, and return the cases by run.
 
-    `unwritten` has changes to balances that the ledger lacks, by run, case and lane.
+    `unwritten` has changes to balances that the ledger lacks, by case and lane.
     """
     if not runs:
         return {}
     balance_rows, report_rows, *unanswered_rows = answers
     balances = _to_balances(balance_rows)
-    reports = {(report.run, report.case): report for report in map(to_report, report_rows)}
     unanswered_us = {
-        (run, case, lane): ended_us
+        (Bucket("case", run, case, arm=arm), lane): ended_us
         for rows in unanswered_rows
-        for run, case, lane, ended_us in rows
+        for run, case, arm, lane, ended_us in rows
     }
-    for (run, case, lane), change in (unwritten or {}).items():
-        if run in runs:
-            add_balance(balances.setdefault(Bucket("case", run, case), {}), lane, change)
+    for (bucket, lane), change in (unwritten or {}).items():
+        if bucket.run in runs:
+            add_balance(balances.setdefault(bucket, {}), lane, change)
+    reports = to_reports_by_case(balances, report_rows)
 
     records: dict[str | None, list[CaseRecord]] = {run: [] for run in runs}
-    for (_, run, case, _), lanes in balances.items():
-        if case is None:
+    for bucket, lanes in balances.items():
+        if bucket.case is None:
             continue
         has_unanswered_call = any(
-            unanswered_us.get((run, case, lane), -1) >= balance.last_us
+            unanswered_us.get((bucket, lane), -1) >= balance.last_us
             for lane, balance in lanes.items()
         )
-        report = reports.get((run or "", case))
-        records[run].append(CaseRecord(lanes, None, report, has_unanswered_call))
+        records[bucket.run].append(CaseRecord(lanes, None, reports[bucket], has_unanswered_call))
     return records
+
+
+def to_reports_by_case(
+    cases: Iterable[Bucket], rows: Iterable[Row]
+) -> dict[Bucket, CaseReport | None]:
+    """Return each case's report. Calls with no arm and no report of their own take their id's."""
+    reports: dict[tuple[str | None, str, str], CaseReport] = {}
+    for report in sorted(map(to_report, rows), key=lambda report: report.arm == ""):
+        reports[report.run, report.case, ""] = reports[report.key] = report
+    return {case: reports.get((case.run or "", case.case or "", case.arm)) for case in cases}
+
+
+def arms_of_id_query(run: str, case: str) -> Query:
+    """Return the query for the bucket and lane of each balance of a case id, in any arm."""
+    sql = "SELECT bucket, lane FROM balances WHERE bucket >= $1 AND bucket < $2"
+    name = Bucket("case", run, case).stored_name
+    return Query(sql, [name, f"{name}\n"])
 
 
 def _cases_query(runs: Iterable[str | None], since_us: int) -> Query:

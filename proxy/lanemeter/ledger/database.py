@@ -51,6 +51,7 @@ class Dialect:
     joined: str  # the aggregate that joins values with commas; {} is the value
     packed: str  # the text of a JSON array; {} is its values
     tag: str  # one tag of a call; {} is its name
+    before_tab: str  # a text up to its first tab; {0} is the text
     each_of: str  # a query for the items of a list of strings; {} is the list
     has_functions: bool  # whether the database can store functions
 

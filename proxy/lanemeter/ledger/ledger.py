@@ -29,6 +29,7 @@ from lanemeter.budgets.settlement import interrupt
 from lanemeter.calls import BATCH_API, HOUR_US, Call
 from lanemeter.cases import CaseReport
 from lanemeter.ledger import tables
+from lanemeter.ledger.balances import arms_of_id_query
 from lanemeter.ledger.database import (
     LEASE_US,
     PAUSES,
@@ -36,6 +37,7 @@ from lanemeter.ledger.database import (
     Database,
     LedgerError,
     Query,
+    Writes,
     live_processes,
 )
 from lanemeter.ledger.migrations import is_current, migrate
@@ -43,7 +45,7 @@ from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.rounds import LedgerRound
 from lanemeter.ledger.selection import Selection
 from lanemeter.ledger.sqlite import SQLite
-from lanemeter.ledger.tables import to_json
+from lanemeter.ledger.tables import to_bucket, to_json
 from lanemeter.ledger.writer import CallWriter
 
 MAX_ORPHANS_AT_ONCE = 1000
@@ -58,6 +60,7 @@ _COPIED_TABLES = (
     tables.TOP_UPS,
     tables.ALERTS,
     tables.CASE_REPORTS,
+    tables.NAMED_SCORES,
     tables.CASE_STARTS,
     tables.EXPECTED_CASES,
     tables.BATCH_FILES,
@@ -131,7 +134,15 @@ class Ledger:
 
     async def record_cases(self, reports: Iterable[CaseReport]) -> None:
         """Write endings and scores, in one commit."""
-        await self._database.commit(Commit([(tables.CASE_REPORTS, _report_rows(reports))]))
+        await self._database.commit(Commit(_report_writes(reports)))
+
+    async def lanes_by_arm(self, run: str, case: str) -> dict[str, set[str]]:
+        """Return the arms in which a case id has calls, with the lanes of those calls."""
+        [found] = await self._database.look_up([arms_of_id_query(run, case)])
+        lanes: dict[str, set[str]] = {}
+        for bucket, lane in found:
+            lanes.setdefault(to_bucket(bucket).arm, set()).add(lane)
+        return lanes
 
     async def has_run(self, run: str) -> bool:
         sql = "SELECT 1 FROM balances WHERE bucket = $1"
@@ -254,20 +265,24 @@ class Ledger:
         return CopiedCalls(read, written)
 
 
-def _report_rows(reports: Iterable[CaseReport]) -> list[list[object]]:
-    """Return one row for each case, since a statement cannot change a row twice."""
+def _report_writes(reports: Iterable[CaseReport]) -> Writes:
+    """Return one row for each case and each named score, as a statement changes a row only once."""
+    reports = sorted(reports, key=lambda report: report.at_us)
     endings = {}
     scores = {}
-    for report in sorted(reports, key=lambda report: report.at_us):
+    named = {}
+    for report in reports:
         at_us = max(report.at_us, 1)  # 0 stands for "never"
         if report.ended is not None:
-            endings[report.run, report.case] = (report.ended, at_us)
+            endings[report.key] = (report.ended, at_us)
         if report.score is not None:
-            scores[report.run, report.case] = (report.score, at_us)
+            scores[report.key] = (report.score, at_us)
+        for name, score in report.scores.items():
+            named[report.key, name] = (*report.key, name, score, at_us)
     never = (None, 0)
-    return [
-        [*case, *endings.get(case, never), *scores.get(case, never)] for case in endings | scores
-    ]
+    cases = dict.fromkeys([*endings, *scores, *(case for case, _ in named)])
+    rows = [[*case, *endings.get(case, never), *scores.get(case, never)] for case in cases]
+    return [(tables.CASE_REPORTS, rows), (tables.NAMED_SCORES, list(named.values()))]
 
 
 def _open_file(path: Path, create: bool) -> SQLite:

@@ -40,6 +40,7 @@ DIALECT = Dialect(
     joined="string_agg(({})::text, ',')",
     packed="json_build_array({})::text",
     tag="(tags::json ->> {}::text)",
+    before_tab="split_part({0}, '\t', 1)",
     each_of="SELECT unnest({}::text[])",
     has_functions=True,
 )

@@ -1,67 +1,86 @@
 """All that reports read from a ledger: calls, balances, budgets, runs and cases."""
 
 import json
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
 
 import msgspec
 
 from lanemeter.budgets.balances import Bucket
 from lanemeter.budgets.limits import Budget, LaneBalances, Pause
 from lanemeter.calls import call_id
-from lanemeter.cases import CaseReport, RunCounts
+from lanemeter.cases import CaseKey, CaseReport, RunCounts, TrialScores
 from lanemeter.ledger import tables
-from lanemeter.ledger.balances import IS_NAMED_CASE_OF_RUN, IS_OWN_RESULT, IS_RUN, IS_UNANSWERED
+from lanemeter.ledger.balances import (
+    IS_NAMED_CASE_OF_RUN,
+    IS_OWN_RESULT,
+    IS_REPORT_OF,
+    IS_RUN,
+    IS_UNANSWERED,
+)
 from lanemeter.ledger.database import PAUSES, live_notes, live_processes
 from lanemeter.ledger.selection import CallReader
 from lanemeter.ledger.tables import to_bucket, to_report
 from lanemeter.totals import Totals
+from lanemeter_client.names import sample_and_trial
 
 _BUDGET = msgspec.json.Decoder(Budget)
 _PAUSES = msgspec.json.Decoder(list[Pause])
 
-# Only a case with an unanswered call can have been stopped by one, and an index finds those cases.
-_CALLS_OF_CANDIDATES = f"""
-    (SELECT DISTINCT run, "case" FROM calls WHERE run = ANY($1) AND {IS_UNANSWERED}) AS candidates
-    CROSS JOIN calls
-    WHERE calls.run = candidates.run AND calls."case" = candidates."case"
+_OF_CANDIDATE = """
+    calls.run = candidates.run AND calls."case" = candidates."case" AND calls.arm = candidates.arm
 """
-_CAME_BEFORE_THE_SCORE = """
+_CAME_BEFORE_THE_SCORE = f"""
     started_us <= (
-        SELECT scored_us FROM case_reports WHERE run = candidates.run AND "case" = candidates."case"
+        SELECT MAX(scored_us) FROM case_reports WHERE {IS_REPORT_OF.format(calls="candidates")}
     )
 """
 
 
 def _last_calls_unanswered(among: str = "TRUE") -> str:
-    """Return SQL for each lane's last call in a case, where that call got no answer."""
+    """Return SQL for each lane's last call in a case's last attempt, if that call got no answer."""
+    # Only a case with an unanswered call can have been stopped by one, and an index finds those.
+    # The OFFSET has each one's attempt found once, and not again for each of its calls.
+    candidates = f"""
+        SELECT run, "case", arm, (
+            SELECT id FROM calls WHERE {_OF_CANDIDATE} AND {among} ORDER BY attempt DESC, id LIMIT 1
+        ) AS first_id
+        FROM (
+            SELECT DISTINCT run, "case", arm FROM calls WHERE run = ANY($1) AND {IS_UNANSWERED}
+        ) AS candidates
+        LIMIT {2**62} OFFSET 0
+    """
     return f"""
-        SELECT run, "case", outcome, status FROM calls
+        SELECT run, "case", arm, outcome, status FROM calls
         WHERE {IS_UNANSWERED} AND id IN (
-            SELECT MAX(id) FROM {_CALLS_OF_CANDIDATES} AND {among}
-            GROUP BY calls.run, calls."case", lane
+            SELECT MAX(id) FROM ({candidates}) AS candidates CROSS JOIN calls
+            WHERE {_OF_CANDIDATE} AND id || '' >= first_id AND {among}
+            GROUP BY calls.run, calls."case", calls.arm, lane
         )
     """
 
 
 # A retry that succeeds does not revive the score that was given for the failure.
 _STOPPED_CASES = f"""
-    SELECT last_calls.run, last_calls."case", score
+    SELECT last_calls.run, last_calls."case", COALESCE(case_reports.arm, last_calls.arm), score
     FROM (
         {_last_calls_unanswered()} UNION {_last_calls_unanswered(_CAME_BEFORE_THE_SCORE)}
     ) AS last_calls
-    LEFT JOIN case_reports USING (run, "case")
+    LEFT JOIN case_reports ON {IS_REPORT_OF.format(calls="last_calls")}
     WHERE score IS NULL OR NOT ({IS_OWN_RESULT})
 """
 # An error stands, unless the case was tried again and then scored.
-_RUNS_WITH_ERRORS = """
+_RUNS_WITH_ERRORS = f"""
     SELECT DISTINCT run FROM case_reports
     WHERE run = ANY($1) AND ended = 'error' AND NOT EXISTS (
         SELECT 1 FROM calls
-        WHERE calls.run = case_reports.run AND calls."case" = case_reports."case"
+        WHERE {IS_REPORT_OF.format(calls="calls")}
             AND started_us > ended_us AND started_us <= scored_us
     )
 """
+# Word for word the condition of the index case_reports_of_trials.
+_MAY_BE_TRIAL = """ "case" LIKE '%#%' """
+_SCORED = "case_reports WHERE run = ANY($1) AND score IS NOT NULL"
 # A paused call has no row. If `run` is killed meanwhile, its note stands until it is resumed.
 _LAST_PAUSES = f"""
     SELECT note FROM process_notes WHERE kind = '{PAUSES}'
@@ -69,6 +88,7 @@ _LAST_PAUSES = f"""
 """
 _EXPECTS_CASES = "EXISTS (SELECT 1 FROM expected_cases WHERE run = name)"
 _REPORTS_ENDINGS = "EXISTS (SELECT 1 FROM case_reports WHERE run = name AND ended = 'finished')"
+_REST_OF_BUCKET = "substr(bucket, length('case:' || name || '\t') + 1)"  # the id, and any arm
 # For each run: its expected, reported and unreported cases, and whether it reports endings.
 # Counting the unreported ones is slow, so it is skipped where it could not make the score partial.
 _CASE_COUNTS = f"""
@@ -80,7 +100,8 @@ _CASE_COUNTS = f"""
             SELECT COUNT(DISTINCT bucket) FROM balances
             WHERE {IS_NAMED_CASE_OF_RUN.format(run="'run:' || name")} AND NOT EXISTS (
                 SELECT 1 FROM case_reports
-                WHERE run = name AND "case" = substr(bucket, length('case:' || name || '\t') + 1)
+                WHERE run = name AND "case" = {{before_tab}}
+                    AND {_REST_OF_BUCKET} IN ("case", "case" || '\t' || arm)
             )
         ) ELSE 0 END,
         {_REPORTS_ENDINGS}
@@ -172,35 +193,56 @@ class LedgerReader(CallReader):
 
     # Runs and cases
 
-    def case_reports(self, *runs: str) -> list[CaseReport]:
-        """Return the latest ending and score of each case of these runs."""
-        sql = f"{tables.CASE_REPORTS.select} WHERE run = ANY($1) ORDER BY 1, 2"
-        found = self._database.fetch(sql, list(runs))
-        return [to_report(row) for row in found]
+    def case_reports(self, *runs: str, case: str | None = None) -> list[CaseReport]:
+        """Return the latest ending and scores of each case of these runs, or of one id in them."""
+        where = "run = ANY($1)" if case is None else 'run = ANY($1) AND "case" = $2'
+        arguments = [list(runs)] if case is None else [list(runs), case]
+        named: dict[tuple[str | None, str, str], dict[str, float]] = {}
+        sql = f"{tables.NAMED_SCORES.select} WHERE {where}"
+        for run, id_, arm, name, score, _ in self._database.fetch(sql, *arguments):
+            named.setdefault((run, id_, arm), {})[name] = score
+        sql = f"{tables.CASE_REPORTS.select} WHERE {where} ORDER BY 1, 2, 3"
+        reports = [to_report(row) for row in self._database.fetch(sql, *arguments)]
+        for report in reports if named else ():
+            report.scores.update(sorted(named.get(report.key, {}).items()))
+        return reports
 
-    def case_report(self, run: str, case: str) -> CaseReport | None:
-        sql = f'{tables.CASE_REPORTS.select} WHERE run = $1 AND "case" = $2'
-        found = self._database.fetch(sql, run, case)
-        return to_report(found[0]) if found else None
+    def sample_scores(
+        self, runs: Collection[str], left_out: Mapping[CaseKey, float | None]
+    ) -> dict[tuple[str, str], Counter[TrialScores]]:
+        """Return, by run and arm, how many samples have each list of headline scores.
 
-    def score_counts(self, runs: Collection[str]) -> dict[str, dict[float, int]]:
-        """Return, for each run, how many of its cases have each score."""
-        counts: dict[str, dict[float, int]] = {run: {} for run in runs}
-        scored = "case_reports WHERE run = ANY($1) AND score IS NOT NULL"
-        sql = f"SELECT run, score, COUNT(*) FROM {scored} GROUP BY 1, 2"
-        for run, score, cases in self._database.fetch(sql, list(runs)):
-            counts[run][score] = cases
-        return counts
+        `left_out` has the cases that do not count, with their scores.
+        """
+        samples: dict[tuple[str, str], Counter[TrialScores]] = defaultdict(Counter)
+        sql = f"SELECT DISTINCT run FROM case_reports WHERE run = ANY($1) AND {_MAY_BE_TRIAL}"
+        with_trials = {run for (run,) in self._database.fetch(sql, list(runs))}
+        # Where each sample is one case, the database can count them, which is far quicker.
+        sql = f"SELECT run, arm, score, COUNT(*) FROM {_SCORED} GROUP BY 1, 2, 3"
+        for run, arm, score, cases in self._database.fetch(sql, list({*runs} - with_trials)):
+            samples[run, arm][score,] = cases
+        for (run, _, arm), score in left_out.items():
+            if run and score is not None and run not in with_trials:
+                samples[run, arm][score,] -= 1
 
-    def stopped_cases(self, runs: Collection[str]) -> dict[tuple[str, str], float | None]:
-        """Return the cases whose score cannot count, by run and case, with that score if any.
+        trials: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+        sql = f'SELECT run, "case", arm, score FROM {_SCORED}'
+        for run, case, arm, score in self._database.fetch(sql, list(with_trials)):
+            if (run, case, arm) not in left_out:
+                trials[run, arm, sample_and_trial(case)[0]].append(score)
+        for (run, arm, _), scores in trials.items():
+            samples[run, arm][tuple(sorted(scores))] += 1
+        return {key: +counts for key, counts in samples.items() if +counts}
+
+    def stopped_cases(self, runs: Collection[str]) -> dict[CaseKey, float | None]:
+        """Return the cases whose scores cannot count, each with its headline score if it has one.
 
         Such a case is `never_started` or `cut_short`: its last call in some lane got no answer. It
         may also have been so when it was scored. A scored case whose own request the provider
         rejected is not among them.
         """
         found = self._database.fetch(_STOPPED_CASES, list(runs))
-        return {(run, case): score for run, case, score in found}
+        return {CaseKey(run, case, arm): score for run, case, arm, score in found}
 
     def partial_runs(self, runs: Collection[str]) -> set[str]:
         """Return the runs whose score is partial for a reason that `stopped_cases` does not show.
@@ -209,7 +251,9 @@ class LedgerReader(CallReader):
         that is `cut_short` by the harness's error.
         """
         unfinished = {run for (run,) in self._database.fetch(_RUNS_WITH_ERRORS, list(runs))}
-        sql = f"WITH named (name) AS ({self._database.dialect.each_of.format('$1')}) {_CASE_COUNTS}"
+        dialect = self._database.dialect
+        case_counts = _CASE_COUNTS.format(before_tab=dialect.before_tab.format(_REST_OF_BUCKET))
+        sql = f"WITH named (name) AS ({dialect.each_of.format('$1')}) {case_counts}"
         counts = self._database.fetch(sql, list(runs))
         for run, expected, reported, unreported, reports_endings in counts:
             if reported + unreported < (expected or 0) or (unreported and reports_endings):

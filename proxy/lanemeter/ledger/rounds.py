@@ -17,7 +17,7 @@ from lanemeter.budgets.whole_cases import MAX_STOPPED_CASES
 from lanemeter.calls import Call
 from lanemeter.ledger import balances, tables
 from lanemeter.ledger.database import CLAIMS, Query, Row, UnwritableData, Writes, live_notes
-from lanemeter.ledger.tables import to_bucket, to_json, to_report
+from lanemeter.ledger.tables import to_bucket, to_json
 from lanemeter.ledger.writer import CallWriter, PendingChanges
 
 _HISTORY = msgspec.json.Decoder(ModelHistory)
@@ -25,7 +25,7 @@ _CLAIMS = msgspec.json.Decoder(list[QueueClaim])
 _STARTS_OF_CASES = f'{tables.CASE_STARTS.select} WHERE run = ANY($1) AND "case" = ANY($2)'
 _REPORTS_OF_CASES = f'{tables.CASE_REPORTS.select} WHERE run = ANY($1) AND "case" = ANY($2)'
 _LATEST_STARTS = f"""
-    SELECT "case", started_us FROM case_starts WHERE run = $1 AND started_us > $2
+    SELECT "case", arm, started_us FROM case_starts WHERE run = $1 AND started_us > $2
     ORDER BY started_us DESC LIMIT {MAX_STOPPED_CASES}
 """
 _CASES_TO_START = """
@@ -127,13 +127,16 @@ class LedgerRound:
 
     async def recent_starts(
         self, since_us: Mapping[str | None, int]
-    ) -> dict[str | None, dict[str, int]]:
+    ) -> dict[str | None, dict[Bucket, int]]:
         """Return, by run and case, the starts that came after the time given for each run."""
         if not since_us:
             return {}
         queries = [Query(_LATEST_STARTS, [run or "", at_us]) for run, at_us in since_us.items()]
         answers = await self._database.look_up(queries)
-        return {run: dict(map(tuple, rows)) for run, rows in zip(since_us, answers, strict=True)}
+        return {
+            run: {Bucket("case", run, case, arm=arm): at_us for case, arm, at_us in rows}
+            for run, rows in zip(since_us, answers, strict=True)
+        }
 
     async def all_cases(self, runs: Collection[str | None]) -> dict[str | None, list[CaseRecord]]:
         """Return every case of these runs, to take medians over."""
@@ -172,7 +175,7 @@ class LedgerRound:
             notes.append((tables.PROCESS_NOTES, [(self._process, CLAIMS, to_json(claims))]))
         decisions = _halt_writes(halts) if halts else []
         if starts_us:
-            starts = [(each.run or "", each.case, at_us) for each, at_us in starts_us.items()]
+            starts = [(case.run or "", case.case, case.arm, us) for case, us in starts_us.items()]
             decisions.append((tables.CASE_STARTS, starts))
         if paces and (paces.corrections_us or paces.taken_us):
             notes.append((tables.PACES, list(paces.corrections_us.items())))
@@ -253,14 +256,14 @@ def _to_cases(
     start_rows: Sequence[Row],
     report_rows: Sequence[Row],
 ) -> dict[Bucket, CaseRecord]:
-    starts_us = {(run, case): at_us for run, case, at_us in start_rows}
-    reports = {(report.run, report.case): report for report in map(to_report, report_rows)}
+    starts_us = {(run, case, arm): at_us for run, case, arm, at_us in start_rows}
+    reports = balances.to_reports_by_case(cases, report_rows)
     records = {}
     for bucket in cases:
-        key = (bucket.run or "", bucket.case or "")
+        started_us = starts_us.get((bucket.run or "", bucket.case, bucket.arm))
         # A copy, since judging adds holds to the snapshot's balances.
         lanes = {lane: replace(balance) for lane, balance in snapshot.balances[bucket].items()}
-        records[bucket] = CaseRecord(lanes, starts_us.get(key), reports.get(key))
+        records[bucket] = CaseRecord(lanes, started_us, reports[bucket])
     return records
 
 

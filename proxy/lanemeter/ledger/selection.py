@@ -92,6 +92,7 @@ class Selection:
     until_us: int | None = None  # exclusive
     runs: tuple[str, ...] | None = None  # any of these
     after_id: str | None = None
+    arm: str | None = None
 
     @property
     def names_runs(self) -> bool:
@@ -174,6 +175,8 @@ class CallKind(Struct, frozen=True, cache_hash=True, array_like=True, gc=False):
     """The columns that most calls of a run have in common."""
 
     run: str | None
+    arm: str
+    process: str
     lane: str
     provider: str
     api: str
@@ -194,6 +197,7 @@ class CallRow(Struct, array_like=True, gc=False):
     """The columns that a long report needs of a call. It is far quicker to read than a `Call`."""
 
     case: str | None
+    attempt: int
     started_us: int
     ended_us: int
     queued_us: int
@@ -217,6 +221,7 @@ class CallRow(Struct, array_like=True, gc=False):
         kind: list[Any] = [*_READ_KIND(call), details]
         return CallRow(
             case=call.case,
+            attempt=call.attempt,
             started_us=call.started_us,
             ended_us=call.started_us + round((call.duration_ms or 0) * 1000),
             queued_us=round(call.queued_ms * 1000),
@@ -315,7 +320,8 @@ class _Where:
         self.id = "id || ''" if selection.names_runs and not by_id else "id"
         run = "run || ''" if by_id else "run"
         conditions = [f"{self.id} > $1", f"{self.id} <= $2"]
-        labels = {run: selection.run, '"case"': selection.case, "lane": selection.lane}
+        labels = {run: selection.run, '"case"': selection.case}
+        labels |= {"arm": selection.arm, "lane": selection.lane}
         for name, value in labels.items():
             if value is not None:
                 conditions.append(f"{name} = {self.parameter(value)}")

@@ -44,6 +44,7 @@ DIALECT = Dialect(
     joined="group_concat({})",
     packed="json_array({})",
     tag="(SELECT value FROM json_each(tags) WHERE key = {})",
+    before_tab="substr({0}, 1, instr({0} || '\t', '\t') - 1)",
     each_of="SELECT value FROM json_each({}) WHERE TRUE",
     has_functions=False,
 )

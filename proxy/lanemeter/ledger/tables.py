@@ -20,6 +20,7 @@ ADD = "{old} + {new}"
 LARGER = "GREATEST({old}, {new})"
 SMALLER = "LEAST({old}, {new})"
 
+_CASE = ("run", "case", "arm")
 _NO_DETAILS = Details()
 _DETAILS = msgspec.json.Decoder(Details)
 
@@ -81,15 +82,17 @@ def to_bucket(stored_name: str) -> Bucket:
     per, _, rest = stored_name.partition(":")
     if per not in ("run", "case"):
         return Bucket(cast(Per, per), window=rest or None)
-    run, _, case = rest.partition("\t")
-    return Bucket(cast(Per, per), run or None, case or None)
+    run, _, rest = rest.partition("\t")
+    case, _, arm = rest.partition("\t")
+    return Bucket(cast(Per, per), run or None, case or None, arm=arm)
 
 
 def to_report(row: Sequence[Any]) -> CaseReport:
-    run, case, ended, ended_us, score, scored_us = row
+    """Return a row's report, which lacks the named scores."""
+    run, case, arm, ended, ended_us, score, scored_us = row
     if ended is not None and ended_us < scored_us:
-        return CaseReport(run, case, scored_us, ended, score, ended_us)
-    return CaseReport(run, case, max(ended_us, scored_us), ended, score)
+        return CaseReport(run, case, scored_us, ended, score, ended_us, arm)
+    return CaseReport(run, case, max(ended_us, scored_us), ended, score, None, arm)
 
 
 def quoted(columns: Iterable[str]) -> str:
@@ -161,7 +164,7 @@ TOTALS = Table(
 LABELLED_MODELS = f"SELECT DISTINCT model FROM totals WHERE model <> '{OTHER_MODELS}'"
 
 HISTORIES = Table("histories", ("name", "history"), key=("name",))
-CASE_STARTS = Table("case_starts", ("run", "case", "started_us"), key=("run", "case"), merge=LARGER)
+CASE_STARTS = Table("case_starts", (*_CASE, "started_us"), key=_CASE, merge=LARGER)
 PACES = Table("paces", ("name", "used_until_us"), key=("name",), merge=ADD)
 HALTS = Table("halts", ("run", "budget", "bucket", "unit", "limit"), key=("run", "budget"))
 TOP_UPS = Table(
@@ -199,8 +202,14 @@ BATCH_FILES = Table(
 # The ending and the score each have a time (0 until given), so reports can arrive in any order.
 CASE_REPORTS = Table(
     "case_reports",
-    ("run", "case", "ended", "ended_us", "score", "scored_us"),
-    key=("run", "case"),
+    (*_CASE, "ended", "ended_us", "score", "scored_us"),
+    key=_CASE,
     merge=LARGER,
     merge_by_column={"ended": _if_later("ended_us"), "score": _if_later("scored_us")},
+)
+NAMED_SCORES = Table(
+    "named_scores",
+    (*_CASE, "name", "score", "scored_us"),
+    key=(*_CASE, "name"),
+    merge=_if_later("scored_us"),
 )

@@ -16,8 +16,8 @@ from lanemeter.budgets.balances import (
     Bucket,
     add_balance,
     balance_of,
+    case_bucket,
     shared_buckets,
-    stored_case_name,
 )
 from lanemeter.budgets.limits import LaneBalances
 from lanemeter.budgets.settlement import replaces
@@ -43,8 +43,8 @@ class PendingChanges:
         self.after: dict[str, Call] = {}
         # The old row and the new one, for each change whose new row is not pending.
         self.ended: list[tuple[Call | None, Call]] = []
-        # Changes to balances, by run, case and lane.
-        self.case_changes: dict[tuple[str | None, str | None, str], Balance] = {}
+        # Changes to balances, by case and lane.
+        self.case_changes: dict[tuple[Bucket, str], Balance] = {}
         # The same by hour, run and lane, which most calls share. Each sum goes to six buckets.
         self._wider_changes: dict[tuple[int, str | None, str], Balance] = {}
 
@@ -60,16 +60,14 @@ class PendingChanges:
         change = balance_of(call)
         if old is not None:
             change.add(balance_of(old), -1)
-        add_balance(self.case_changes, (call.run, call.case, call.lane), change)
+        add_balance(self.case_changes, (case_bucket(call), call.lane), change)
         add_balance(self._wider_changes, (call.started_us // HOUR_US, call.run, call.lane), change)
 
     def apply_to(self, buckets: Mapping[Bucket, LaneBalances]) -> None:
         """Apply these changes to balances that were read without them."""
-        if any(bucket.per == "case" for bucket in buckets):
-            for (run, case, lane), change in self.case_changes.items():
-                bucket = Bucket("case", run, case)
-                if bucket in buckets:
-                    add_balance(buckets[bucket], lane, change)
+        for (bucket, lane), change in self.case_changes.items():
+            if bucket in buckets:
+                add_balance(buckets[bucket], lane, change)
         for (hour, run, lane), change in self._wider_changes.items():
             for bucket in _wider_buckets(hour, run):
                 if bucket in buckets:
@@ -81,8 +79,8 @@ class PendingChanges:
             for name in _wider_buckets(hour, run).values():
                 add_balance(wider, (name, lane), change)
         rows = [key + astuple(change) for key, change in wider.items()]
-        for (run, case, lane), change in self.case_changes.items():
-            rows.append((stored_case_name(run, case), lane, *astuple(change)))
+        for (bucket, lane), change in self.case_changes.items():
+            rows.append((bucket.stored_name, lane, *astuple(change)))
         return rows
 
     def row_changes(self) -> list[RowChange]:

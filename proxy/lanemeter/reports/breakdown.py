@@ -19,6 +19,7 @@ from typing import Literal, NamedTuple, TypedDict
 from msgspec import Struct, structs
 
 from lanemeter.calls import DAY_US, MINUTE_US, SECOND_US, Call, Details, Usage, lane_order
+from lanemeter.cases import show_case
 from lanemeter.ledger.selection import CallKind, CallRow, SameKind
 from lanemeter.money import NANO, show_usd
 from lanemeter.pricing.book import PriceBook
@@ -106,6 +107,7 @@ class CauseRecord(TypedDict):
 
 class ExpensiveCaseRecord(TypedDict):
     case: str
+    arm: str | None
     cost_usd: Decimal | None
     cost_is_complete: bool
     times_median: float
@@ -366,8 +368,8 @@ class Resending:
     cache_read_tokens: int = 0
     later_turns: int = 0
     growing_turns: int = 0
-    # The latest uncached turn, by case and model.
-    last_turns: dict[tuple[str | None, str | None], CallRow] = field(default_factory=dict)
+    # The latest uncached turn, by case, arm and model.
+    last_turns: dict[tuple[str | None, str, str | None], CallRow] = field(default_factory=dict)
     # Each turn that could have read the cache, with the tokens that it would have found there.
     resent: list[tuple[CallRow, int]] = field(default_factory=list)
 
@@ -380,7 +382,7 @@ class Resending:
             if row.cache_read_tokens:
                 self.cache_read_tokens += row.cache_read_tokens
                 continue
-            conversation = (row.case, row.kind.model)
+            conversation = (row.case, row.kind.arm, row.kind.model)
             last = self.last_turns.get(conversation)
             self.last_turns[conversation] = row
             if last is None:
@@ -451,6 +453,7 @@ class MedianCase(NamedTuple):
         median = self.lanes.get(lane)
         return {
             "case": case.name,
+            "arm": case.arm or None,
             "cost_usd": dollars(total.cost.known),
             "cost_is_complete": total.cost.is_exact,
             "times_median": total.known_nanousd / self.nanousd,
@@ -467,12 +470,12 @@ def _median_case(whole: Sequence[Case]) -> MedianCase | None:
     """Return None when there are too few cases, or the median one cost nothing."""
     if len(whole) < _MIN_CASES:
         return None
-    nanousd = round(statistics.median([case.known_nanousd for case in whole]))
+    nanousd = round(statistics.median([case.last_nanousd() for case in whole]))
     if nanousd == 0:
         return None
     profiles: dict[str, list[Profile]] = defaultdict(list)
     for case in whole:
-        for lane, tally in case.lanes.items():
+        for lane, tally in case.last_attempt.items():
             if profile := _profile_of(tally):
                 profiles[lane].append(profile)
     return MedianCase(nanousd, {lane: _median_profile(own) for lane, own in profiles.items()})
@@ -565,7 +568,7 @@ class MoneyCounter:
         expensive = [median.explain(case) for case in top] if median else []
         cold_lanes = [self._resending[lane].cold_lane(lane, self._splitter) for lane in lanes]
         cut_short = [case.total for case in cases if case.ending == "cut_short"]
-        redone = [case.redone for case in cases if case.redone and case.ending != "cut_short"]
+        redone = [case.redone for case in cases.started_over]
         record: MoneyRecord = {
             "total": _breakdown_record(total),
             "lanes": [{"lane": lane, **_breakdown_record(each)} for lane, each in lanes.items()],
@@ -595,7 +598,8 @@ def money_lines(money: Money) -> list[str]:
         lines.append(cold_note(coldest))
     elif record["dear_cases"]:
         case = record["dear_cases"][0]
-        lines.append(f"Most expensive case: {case['case']}, {expensive_note(case, max_causes=1)}")
+        name = show_case(case["case"], case["arm"] or "")
+        lines.append(f"Most expensive case: {name}, {expensive_note(case, max_causes=1)}")
     return [line for line in lines if line]
 
 

@@ -15,6 +15,7 @@ from rich.text import Text
 from lanemeter.budgets.balances import TOTAL, Per, show_bucket, window_us
 from lanemeter.budgets.limits import Budget, BudgetStatus, LimitKey, Pause, fullest
 from lanemeter.calls import DAY_US, to_datetime
+from lanemeter.cases import show_case
 from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.reader import LedgerReader
 from lanemeter.money import Unit, show_amount, show_usd
@@ -36,6 +37,7 @@ class BudgetRecord(TypedDict):
     per: Per
     run: str | None
     case: str | None
+    arm: str | None
     unit: Unit
     limit: Decimal | int
     spent: Decimal | int
@@ -49,6 +51,7 @@ class PauseRecord(TypedDict):
     budget: str
     run: str | None
     case: str | None
+    arm: str | None
     unit: Unit
     since: str
     calls: int
@@ -125,6 +128,7 @@ def _budget_record(status: BudgetStatus, at_us: int) -> BudgetRecord:
         "per": budget.per,
         "run": status.bucket.run,
         "case": status.bucket.case,
+        "arm": status.bucket.arm or None,
         "unit": status.unit,
         "limit": _dollars_or_count(status.unit, status.limit),
         "spent": _dollars_or_count(status.unit, status.spent),
@@ -144,6 +148,7 @@ def _pause_record(pause: Pause) -> PauseRecord:
         "budget": pause.budget,
         "run": pause.run,
         "case": pause.bucket.case,
+        "arm": pause.bucket.arm or None,
         "unit": pause.unit,
         "since": timestamp(pause.since_us),
         "calls": pause.calls,
@@ -267,7 +272,7 @@ def _name(status: BudgetStatus, with_run: bool) -> str:
     if with_run and status.bucket.run:
         remarks.append(status.bucket.run)
     if status.bucket.case:
-        remarks.append(status.bucket.case)
+        remarks.append(show_case(status.bucket.case, status.bucket.arm))
     if not status.blocks:
         remarks.append("warns")
     if not remarks:

@@ -31,6 +31,7 @@ from lanemeter.reports.options import (
     UntilFilter,
 )
 from lanemeter.text import printable
+from lanemeter_client.names import sample_and_trial
 
 _FIXED_WIDTH = 61  # of all but the model, the run and the case
 _UNIT_LABELS = MappingProxyType(
@@ -86,6 +87,9 @@ class CallRecord(TypedDict):
     raw_usage: Any
     units: dict[str, int]
     tier: str | None
+    arm: str | None
+    sample: str | None
+    trial: int | None
 
 
 def list_calls(context: Context, selection: Selection) -> Iterator[CallRecord]:
@@ -117,6 +121,7 @@ def command(
 
 def _call_record(call: Call) -> CallRecord:
     usage = call.usage
+    sample, trial = sample_and_trial(call.case) if call.case else (None, None)
     return {
         "id": call.id,
         "started_at": timestamp(call.started_us),
@@ -157,6 +162,9 @@ def _call_record(call: Call) -> CallRecord:
         "raw_usage": _as_written(call.raw_usage) if call.raw_usage else None,
         "units": dict(usage.details.units),
         "tier": usage.details.tier,
+        "arm": call.arm or None,
+        "sample": sample,
+        "trial": trial,
     }
 
 

@@ -1,23 +1,38 @@
 """`lanemeter cases`: what each case cost, by lane, how it ended and what it scored.
 
 `lanemeter.cases.ending_of` decides the ending, from the state that this module gathers. Reports
-use two more terms:
+use three more terms:
 
-- A case is *uninterrupted* if it reached its end, and no call of it was refused or interrupted
-  after it had started.
-- A case is *whole* if it is uninterrupted and its cost is known, so it shows what a case costs.
+- An *attempt* is one run of a case from its start. What the earlier ones cost was *redone*, or paid
+  twice. It counts in every total, but says nothing of what the case needs.
+- A case is *uninterrupted* if it reached its end, and no call of its last attempt was refused or
+  interrupted after that had started.
+- A case is *whole* if it is uninterrupted and that attempt's cost is known, so it shows what a case
+  costs.
 """
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
+from types import MappingProxyType
 from typing import NamedTuple
 
 from msgspec import Struct
 from rich.console import RenderableType
 
-from lanemeter.calls import Call, lane_order
-from lanemeter.cases import ENDINGS, JUDGE_LANE, CaseReport, CaseState, Ending, ending_of
+from lanemeter.calls import RUN_PROCESS_PREFIX, Call, lane_order
+from lanemeter.cases import (
+    ENDINGS,
+    JUDGE_LANE,
+    CaseKey,
+    CaseReport,
+    CaseState,
+    Ending,
+    ending_of,
+    implied_arm,
+    show_case,
+)
 from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.selection import CallKind, CallRow, Selection
 from lanemeter.reports import terminal
@@ -26,6 +41,8 @@ from lanemeter.reports.formatting import (
     CostRecord,
     LaneRecord,
     cost_record,
+    dollars,
+    show_arm,
     show_cost,
     show_score,
     usage_record,
@@ -40,22 +57,31 @@ from lanemeter.reports.options import (
     check_top,
 )
 from lanemeter.reports.scores import is_solved
-from lanemeter.reports.tally import TOKEN_FIELDS, Tally, total_of
+from lanemeter.reports.tally import TOKEN_FIELDS, Figure, Tally, lanes_of, total_of
 from lanemeter.reports.totals import BUDGET_EXCEEDED
+from lanemeter_client.names import sample_and_trial
 
 HARNESS_ERROR = "harness_error"
 _CSV_LANE_FIELDS = ("calls", "cost_usd", "cost_is_complete", *TOKEN_FIELDS, "tokens_are_complete")
 # A prompt that names the date or an id is not quite the same size twice.
 _RESTART_SIZE_TOLERANCE = 1.05
+_NO_SCORES: Mapping[str, float] = MappingProxyType({})
+
+_Key = tuple[str | None, str, str]  # equals a `CaseKey`, and is far quicker to build for each call
 
 
 class CaseRecord(CostRecord):
     run: str | None
     case: str
+    arm: str | None
+    sample: str
+    trial: int
     ending: Ending
     is_whole: bool
     score: float | None
     solved: bool | None
+    scores: dict[str, float]
+    redone_usd: Decimal | None
     lanes: list[LaneRecord]
 
 
@@ -68,32 +94,46 @@ class Stop(NamedTuple):
 
 
 class Case(Struct, gc=False):
-    """The calls of one case in one run."""
+    """The calls of one trial of one sample, in one arm of one run."""
 
     run: str | None
-    name: str
-    lanes: dict[str, Tally] = {}
+    name: str  # its id
+    arm: str = ""
+    lanes: dict[str, Tally] = {}  # of all attempts
+    redone_lanes: dict[str, Tally] | None = None
     stops: tuple[Stop, ...] = ()  # one for each lane whose last call got no answer
     has_started: bool = False  # a call was forwarded
-    was_refused_at_start: bool = False
-    was_interrupted: bool = False  # a call was refused or interrupted after the case had started
+    was_refused: bool = False  # a call was refused or interrupted, in any attempt
+    was_interrupted: bool = False  # in the last attempt, after that had started
     last_lane: str = ""
     last_started_us: int = 0
 
-    # A case has started over if, after a stop, its first lane is back to its first input size.
+    # An adapter says when a case starts over. Otherwise it has done so if its first lane is back to
+    # its first input size, after a stop or under a later `lanemeter run`.
+    attempt: int = 0
+    process: str = ""
+    has_attempt_started: bool = False
     first_input: tuple[str, int] | None = None  # lane and tokens
     may_start_over: bool = False
-    redone: Tally | None = None  # what it had used when it last started over
 
     # `Cases.close` sets these.
     ending: Ending = "running"
     score: float | None = None
-    known_nanousd: int = 0  # over all lanes
+    scores: Mapping[str, float] = _NO_SCORES
+    has_other_arms: bool = False  # in its run
+    known_nanousd: int = 0  # over all lanes and attempts
     unknown_calls: int = 0
 
     def add(self, row: CallRow) -> None:
         kind = row.kind
         lane = kind.lane
+        if row.attempt > self.attempt:
+            self.attempt = row.attempt
+            self.stops = ()
+            self._start_over()
+        if kind.process != self.process:
+            self.may_start_over |= self.process.startswith(RUN_PROCESS_PREFIX)
+            self.process = kind.process
         if self.first_input is None or self.may_start_over:
             self._check_for_new_start(lane, row.input_tokens)
         if lane not in self.lanes:
@@ -104,9 +144,22 @@ class Case(Struct, gc=False):
         if self.stops:
             self.stops = tuple(stop for stop in self.stops if stop.lane != lane)
         if kind.outcome != "refused":
-            self.has_started = True
+            self.has_started = self.has_attempt_started = True
         if kind.outcome != "ok" or kind.delivered is False:
             self._add_unanswered(kind)
+
+    def join(self, other: "Case") -> None:
+        """Take in the calls that named no arm, which are in lanes of their own."""
+        self.lanes |= other.lanes
+        if other.redone_lanes:
+            self.redone_lanes = (self.redone_lanes or {}) | other.redone_lanes
+        self.stops += other.stops
+        self.has_started |= other.has_started
+        self.was_refused |= other.was_refused
+        self.was_interrupted |= other.was_interrupted
+        if other.last_started_us > self.last_started_us:
+            self.last_lane = other.last_lane
+            self.last_started_us = other.last_started_us
 
     def add_up_lanes(self) -> None:
         self.known_nanousd = self.unknown_calls = 0
@@ -122,29 +175,69 @@ class Case(Struct, gc=False):
         elif lane != self.first_input[0]:
             return
         elif input_tokens <= _RESTART_SIZE_TOLERANCE * self.first_input[1]:
-            self.redone = self.total
+            self._start_over()
+            self.first_input = (lane, input_tokens)
         self.may_start_over = False
 
+    def _start_over(self) -> None:
+        if self.has_started:
+            self.redone_lanes = lanes_of([self.lanes])
+        self.first_input = None
+        self.has_attempt_started = self.was_interrupted = False
+
     def _add_unanswered(self, kind: CallKind) -> None:
-        is_interruption = kind.outcome in ("refused", "interrupted")
-        if not self.has_started:
-            self.was_refused_at_start = True
-        elif is_interruption:
-            self.was_interrupted = True
-        if is_interruption or kind.delivered is False:
+        if kind.outcome in ("refused", "interrupted"):
+            self.was_refused = self.may_start_over = True
+            self.was_interrupted |= self.has_attempt_started
+        elif kind.delivered is False:
             self.may_start_over = True
         if stop := stop_of(kind):
             self.stops += (stop,)
 
     @property
+    def key(self) -> CaseKey:
+        return CaseKey(self.run, self.name, self.arm)
+
+    @property
+    def label(self) -> str:
+        """Its id, with its arm if its run has several."""
+        return show_case(self.name, self.arm if self.has_other_arms else "")
+
+    @property
+    def sample(self) -> str:
+        return sample_and_trial(self.name)[0]
+
+    @property
+    def trial(self) -> int:
+        return sample_and_trial(self.name)[1]
+
+    def score_named(self, name: str | None) -> float | None:
+        """Return one of its named scores or, for None, the headline."""
+        return self.score if name is None else self.scores.get(name)
+
+    @property
     def total(self) -> Tally:
         return total_of(self.lanes.values())
 
-    def known_nanousd_in(self, lane: str | None) -> int:
-        """Return the known cost in one lane or, for None, in all."""
-        if lane is None:
+    @property
+    def redone(self) -> Tally:
+        return total_of((self.redone_lanes or {}).values())
+
+    @property
+    def last_attempt(self) -> Mapping[str, Tally]:
+        """What its last attempt used, by lane."""
+        if not self.redone_lanes:
+            return self.lanes
+        redone = self.redone_lanes
+        lanes = {lane: all_.without(redone.get(lane, Tally())) for lane, all_ in self.lanes.items()}
+        return {lane: tally for lane, tally in lanes.items() if tally.calls or tally.refused}
+
+    def last_nanousd(self, lane: str | None = None) -> int:
+        """Return the known cost of its last attempt, in one lane or, for None, in all."""
+        if lane is None and not self.redone_lanes:
             return self.known_nanousd
-        return self.lanes[lane].known_nanousd if lane in self.lanes else 0
+        lanes = self.last_attempt
+        return sum(lanes[name].known_nanousd for name in lanes if lane in (None, name))
 
     @property
     def is_uninterrupted(self) -> bool:
@@ -153,7 +246,9 @@ class Case(Struct, gc=False):
 
     @property
     def is_whole(self) -> bool:
-        return self.is_uninterrupted and not self.unknown_calls
+        if self.unknown_calls and total_of(self.last_attempt.values()).unknown:
+            return False
+        return self.is_uninterrupted
 
     @property
     def needs_rerun(self) -> bool:
@@ -164,82 +259,142 @@ class Cases:
     """Sorts calls, oldest first, into cases, which stay in the order that they started in."""
 
     def __init__(self, max_cases: int | None = None) -> None:
-        self.by_id: dict[tuple[str | None, str], Case] = {}  # by run and name
-        self.without_case: dict[str, Tally] = defaultdict(Tally)  # by lane: calls with no case id
+        self.by_key: dict[_Key, Case] = {}
+        self.uncalled: list[Case] = []  # scored, but with none of these calls
         self.judged_runs: set[str | None] = set()  # runs with a judge call that names its case
         self.reporting_runs: set[str | None] = set()  # runs with a case reported as finished
         self.is_truncated = False  # only the latest `max_cases` were kept
         self._max_cases = max_cases
+        self._without_case: dict[str, dict[str, Tally]] = {}  # by arm and lane
 
     def __iter__(self) -> Iterator[Case]:
-        return iter(self.by_id.values())
+        return iter(self.by_key.values())
 
     def __len__(self) -> int:
-        return len(self.by_id)
+        return len(self.by_key)
 
     @property
     def runs(self) -> list[str]:
-        return sorted({run for run, _ in self.by_id if run is not None})
+        return sorted({run for run, _, _ in self.by_key if run is not None})
+
+    @property
+    def arms(self) -> list[str]:
+        """The arms of the cases, with "" for those that have none."""
+        return sorted({arm for _, _, arm in self.by_key} | {case.arm for case in self.uncalled})
+
+    @property
+    def without_case(self) -> dict[str, Tally]:
+        """The calls with no case id, by lane."""
+        return lanes_of(self._without_case.values())
+
+    @property
+    def started_over(self) -> list[Case]:
+        """The cases that paid twice. One that is still cut short is counted as that instead."""
+        return [case for case in self if case.redone_lanes and case.ending != "cut_short"]
 
     def add(self, rows: Iterable[CallRow]) -> None:
-        by_id = self.by_id
+        by_key = self.by_key
         for row in rows:
             kind = row.kind
             if row.case is None:
-                self.without_case[kind.lane].add_calls(kind, row, 1)
+                lanes = self._without_case.setdefault(kind.arm, defaultdict(Tally))
+                lanes[kind.lane].add_calls(kind, row, 1)
                 continue
-            case = by_id.get((kind.run, row.case))
+            key = (kind.run, row.case, kind.arm)
+            case = by_key.get(key)
             if case is None:
-                case = by_id[kind.run, row.case] = Case(kind.run, row.case)
+                case = by_key[key] = Case(*key)
             case.add(row)
             if kind.lane == JUDGE_LANE:
                 self.judged_runs.add(kind.run)
-        if self._max_cases is not None and len(by_id) > self._max_cases:
+        if self._max_cases is not None and len(by_key) > self._max_cases:
             self.is_truncated = True
-            for case_id in list(by_id)[: -self._max_cases]:
-                del by_id[case_id]
+            for key in list(by_key)[: -self._max_cases]:
+                del by_key[key]
 
-    def close(
-        self, reports: Iterable[CaseReport] = (), stopped: Container[tuple[str | None, str]] = ()
-    ) -> None:
-        """Give each case its ending and its score. The scores of `stopped` cases do not count."""
-        by_case: dict[tuple[str | None, str], CaseReport] = {}
+    def close(self, reports: Iterable[CaseReport] = (), stopped: Container[_Key] = ()) -> None:
+        """Give each case its ending and its scores. Those of the `stopped` keys do not count."""
+        arms_by_run = self._join_calls_without_arm()
+        by_key: dict[_Key, CaseReport] = {}
         for report in reports:
-            by_case[report.run, report.case] = report
+            key: _Key = (report.run, report.case, report.arm)
+            by_key[key] = report
             if report.ended == "finished":
                 self.reporting_runs.add(report.run)
-        for case_id, case in self.by_id.items():
+            if key not in self.by_key and key not in stopped:
+                self._add_uncalled(report)
+        for key, case in self.by_key.items():
             case.add_up_lanes()
-            is_reported = case_id in by_case and _apply_report(
-                case, by_case[case_id], is_stopped=case_id in stopped
+            case.has_other_arms = arms_by_run[case.run] > 1
+            is_reported = key in by_key and _apply_report(
+                case, by_key[key], is_stopped=key in stopped
             )
             state = CaseState(
                 has_started=case.has_started,
                 is_cut_short=bool(case.stops),
                 is_calling=case.unknown_calls > 0 and case.total.pending > 0,
-                was_refused=case.was_refused_at_start or case.was_interrupted,
+                was_refused=case.was_refused,
                 is_reported=is_reported,
                 expects_report=case.run in self.reporting_runs,
                 lacks_judge=case.run in self.judged_runs and JUDGE_LANE not in case.lanes,
             )
             case.ending = ending_of(state)
 
+    def _join_calls_without_arm(self) -> Counter[str | None]:
+        """Apply `implied_arm`, and return how many arms each run then has."""
+        in_arms: dict[tuple[str | None, str], dict[str, Case]] = defaultdict(dict)
+        for (run, name, arm), case in self.by_key.items():
+            if arm:
+                in_arms[run, name][arm] = case
+        for (run, name), by_arm in in_arms.items():
+            if part := self.by_key.get((run, name, "")):
+                lanes = {arm: case.lanes for arm, case in by_arm.items()}
+                if arm := implied_arm({**lanes, "": part.lanes}):
+                    by_arm[arm].join(self.by_key.pop((run, name, "")))
+        return Counter(run for run, _ in {(run, arm) for run, _, arm in self.by_key})
+
+    def _add_uncalled(self, report: CaseReport) -> None:
+        if report.score is not None or report.scores:
+            case = Case(*report.key, ending="finished", score=report.score, scores=report.scores)
+            self.uncalled.append(case)
+
     def keep_lane(self, lane: str | None) -> None:
         """Narrow the figures to one lane. Call `close` first, since endings rest on all lanes."""
         if lane is None:
             return
-        self.without_case = defaultdict(Tally, _only(self.without_case, lane))
+        self._without_case = {arm: _only(own, lane) for arm, own in self._without_case.items()}
         for case in list(self):
             case.lanes = _only(case.lanes, lane)
+            case.redone_lanes = _only(case.redone_lanes or {}, lane)
             case.add_up_lanes()
             if not case.lanes:
-                del self.by_id[case.run, case.name]
+                del self.by_key[case.key]
 
     def by_ending(self) -> dict[Ending, list[Case]]:
         found: dict[Ending, list[Case]] = {ending: [] for ending in ENDINGS}
         for case in self:
             found[case.ending].append(case)
         return found
+
+    def ids_by_ending(self) -> dict[Ending, list[str]]:
+        return {ending: [case.name for case in own] for ending, own in self.by_ending().items()}
+
+    def by_arm(self) -> dict[str, "Cases"]:
+        """Return the closed cases of each arm, in order of name, with "" for those that have none.
+
+        If the cases are all in one arm, so are the calls that name neither a case nor an arm.
+        """
+        names = self.arms or sorted(self._without_case)
+        if len(names) == 1 and self._without_case.keys() <= {"", *names}:
+            return {names[0]: self}
+        arms = {name: Cases() for name in sorted({*names, *self._without_case})}
+        for key, case in self.by_key.items():
+            arms[case.arm].by_key[key] = case
+        for case in self.uncalled:
+            arms[case.arm].uncalled.append(case)
+        for name, lanes in self._without_case.items():
+            arms[name]._without_case[name] = lanes
+        return arms
 
 
 def list_cases(
@@ -296,21 +451,19 @@ def close_cases(ledger: LedgerReader, cases: Cases, selection: Selection) -> Non
         for run in {case.run for case in cases} - cases.judged_runs:
             if ledger.has_case_in_lane(run, JUDGE_LANE):
                 cases.judged_runs.add(run)
-    stopped = ledger.stopped_cases(cases.runs)
-    if selection.case is None:
-        cases.close(ledger.case_reports(*cases.runs), stopped)
-    else:
-        reporting = [run for run in cases.runs if ledger.has_finished_case(run)]
-        cases.reporting_runs.update(reporting)
-        reports = [ledger.case_report(run, selection.case) for run in cases.runs]
-        cases.close(filter(None, reports), stopped)
+    runs = [selection.run] if selection.run else cases.runs
+    if selection.case is not None:
+        cases.reporting_runs.update(run for run in runs if ledger.has_finished_case(run))
+    cases.close(ledger.case_reports(*runs, case=selection.case), ledger.stopped_cases(runs))
     cases.keep_lane(selection.lane)
 
 
 def _apply_report(case: Case, report: CaseReport, *, is_stopped: bool) -> bool:
-    """Give a case its score or its harness's error. Return whether the report is still current."""
+    """Give a case its scores or its harness's error. Return whether the report is still current."""
     if is_stopped and not case.stops:
         return False  # the report is about an attempt that failed, and the case has called since
+    if not is_stopped:
+        case.scores = report.scores
     if report.score is not None and not is_stopped:
         case.score = report.score
         # A failure that leaves the score standing is the case's own result.
@@ -350,6 +503,10 @@ def _only(lanes: dict[str, Tally], lane: str) -> dict[str, Tally]:
     return {name: tally for name, tally in lanes.items() if name == lane}
 
 
+def redone_cost(cases: Iterable[Case]) -> Figure:
+    return total_of(case.redone for case in cases).cost
+
+
 def most_expensive_first(cases: Iterable[Case]) -> list[Case]:
     """Sort by known cost. Among equals, a case with more calls of unknown cost comes first."""
     return sorted(cases, key=lambda case: (case.known_nanousd, case.unknown_calls), reverse=True)
@@ -363,10 +520,15 @@ def _case_record(case: Case, solved_at: float) -> CaseRecord:
     return {
         "run": case.run,
         "case": case.name,
+        "arm": case.arm or None,
+        "sample": case.sample,
+        "trial": case.trial,
         "ending": case.ending,
         "is_whole": case.is_whole,
         "score": case.score,
         "solved": None if case.score is None else is_solved(case.score, solved_at),
+        "scores": dict(case.scores),
+        "redone_usd": dollars(case.redone.cost.known),
         **cost_record(case.total),
         "lanes": [{"lane": lane, **usage_record(case.lanes[lane])} for lane in lanes],
     }
@@ -383,6 +545,8 @@ def _table(cases: Sequence[Case], solved_at: float) -> RenderableType:
     if len(lanes) == 1:
         lanes = []  # its column would repeat the total
     names = ["Case", "Ending"]
+    if len({case.arm for case in cases}) > 1:
+        names.insert(1, "Arm")
     if len({case.run for case in cases}) > 1:
         names.insert(0, "Run")
     figures = ["Calls", *lanes, "Cost"]
@@ -398,6 +562,7 @@ def _cells(case: Case, solved_at: float) -> dict[str, str]:
     cells = {lane: show_cost(tally) for lane, tally in case.lanes.items()}
     cells["Run"] = case.run or "(no run)"
     cells["Case"] = case.name
+    cells["Arm"] = show_arm(case.arm)
     cells["Ending"] = case.ending.replace("_", " ")
     cells["Calls"] = f"{total.calls:,}"
     cells["Cost"] = show_cost(total)
@@ -408,14 +573,15 @@ def _cells(case: Case, solved_at: float) -> dict[str, str]:
 
 
 def _csv_columns(cases: Sequence[Case]) -> list[str]:
-    """Return a case's own columns, and then each lane's, such as agent.cost_usd."""
-    columns = [name for name in CaseRecord.__annotations__ if name != "lanes"]
+    """Return a case's own columns, then each lane's, such as agent.cost_usd, then scores.NAME."""
+    columns = [name for name in CaseRecord.__annotations__ if name not in ("lanes", "scores")]
     columns.sort(key=CostRecord.__annotations__.__contains__)  # the names before the figures
-    return columns + [f"{lane}.{name}" for lane in _lanes_of(cases) for name in _CSV_LANE_FIELDS]
+    columns += [f"{lane}.{name}" for lane in _lanes_of(cases) for name in _CSV_LANE_FIELDS]
+    return columns + sorted({f"scores.{name}" for case in cases for name in case.scores})
 
 
 def _flat(record: CaseRecord) -> dict[str, object]:
     flat: dict[str, object] = dict(record)
     for lane in record["lanes"]:
         flat |= {f"{lane['lane']}.{name}": value for name, value in lane.items()}
-    return flat
+    return flat | {f"scores.{name}": score for name, score in record["scores"].items()}

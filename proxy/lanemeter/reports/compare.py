@@ -1,35 +1,37 @@
-"""`lanemeter compare`: two runs, or two values of a tag, in cost and score.
+"""`lanemeter compare`: two runs, two arms, or two values of a tag, in cost and score.
 
-A is the baseline. Only the cases that are uninterrupted on both sides are compared. Against a
-threshold, whatever could flatter B counts against it.
+A is the baseline. `sides` matches their cases by sample, and each interval takes a sample's trials
+as one observation. Against a threshold, whatever could flatter B counts against it.
 """
 
 import math
 import re
-import statistics
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
-from functools import cached_property
+from decimal import Decimal
+from itertools import cycle, groupby
 from typing import Annotated, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
 from rich.console import RenderableType
 
 from lanemeter.calls import lane_order
+from lanemeter.cases import TrialScores, show_case
 from lanemeter.errors import UserError
-from lanemeter.ledger.reader import LedgerReader
-from lanemeter.ledger.selection import CallRow, Selection
 from lanemeter.money import show_usd
 from lanemeter.reports import terminal
-from lanemeter.reports.cases import HARNESS_ERROR, Case, Cases, close_cases
-from lanemeter.reports.context import Context, Observer, known_run, select
+from lanemeter.reports.cases import HARNESS_ERROR, Case, redone_cost
+from lanemeter.reports.context import Context, known_run, select
 from lanemeter.reports.formatting import (
+    MAX_LISTED,
     CostRecord,
     UsageRecord,
     cost_record,
+    dollars,
+    show_arm,
     show_cost,
     show_count,
+    show_dollars,
+    show_figure,
     show_score,
     show_share,
     usage_record,
@@ -41,126 +43,86 @@ from lanemeter.reports.intervals import (
     excludes_zero,
     score_interval,
 )
-from lanemeter.reports.options import Argument, LaneFilter, Option, TableOrJson, parse_percent
-from lanemeter.reports.scores import mean_of, read_scores, score_label
-from lanemeter.reports.tally import TOKEN_FIELDS, Tally, total_of
-from lanemeter.text import plural
+from lanemeter.reports.options import (
+    SOLVED_AT,
+    Argument,
+    LaneFilter,
+    Option,
+    SolvedAtOption,
+    TableOrJson,
+    check_solved_at,
+    parse_name,
+    parse_percent,
+)
+from lanemeter.reports.scores import count_solved, mean_of, pass_k, score_label, show_coverage
+from lanemeter.reports.sides import Half, Match, SampleKey, Side, read_run, read_tag_values
+from lanemeter.reports.tally import Tally, total_of
+from lanemeter.text import plural, some_of
 
 T = TypeVar("T")
 
 
-class ChangeRecord(TypedDict, Generic[T]):
-    a: T
-    b: T
+class CostChangeRecord(TypedDict):
     cost_change: float | None
     cost_change_interval: IntervalRecord | None
+
+
+class ChangeRecord(CostChangeRecord, Generic[T]):
+    a: T
+    b: T
 
 
 class LaneChangeRecord(ChangeRecord[UsageRecord]):
     lane: str
 
 
-class TotalChangeRecord(ChangeRecord[CostRecord]):
+class SideTotalRecord(CostRecord):
+    cost_usd_per_solved: Decimal | None
+    redone_usd: Decimal | None  # paid twice, and in no other figure
+
+
+class TotalChangeRecord(ChangeRecord[SideTotalRecord]):
     score_is_complete: bool
 
 
-class ScoreChangeRecord(TypedDict):
+class BothRecord(TypedDict):
     a: float
     b: float
+
+
+class ScoreChangeRecord(BothRecord):
+    name: str | None  # None: the headline
+    samples: int
     cases: int
     change: float
     change_interval: IntervalRecord | None
+    pass_k: dict[str, BothRecord]
+
+
+class ArmChangeRecord(TypedDict):
+    arm: str | None
+    score: ScoreChangeRecord
+
+
+class MovedRecord(BothRecord):
+    sample: str
+    arm: str | None  # only where cases are matched by arm
+    change: float
 
 
 class ComparisonRecord(TypedDict):
     a: str
     b: str
+    samples: int
     cases: int
+    samples_left_out: int
     lanes: list[LaneChangeRecord]
     total: TotalChangeRecord
     score: ScoreChangeRecord | None
+    arms: list[ArmChangeRecord]  # in place of `score`, where the sides have several
+    moved: list[MovedRecord]
     notes: list[str]
     failures: list[str] | None
-
-
-class Side:
-    """The calls of one run, or of one value of a tag."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.cases = Cases()
-        self.models: dict[str, set[str]] = defaultdict(set)  # by lane
-        self.bypassed = 0  # requests in its runs
-        self.score_is_complete = True  # in each of its runs
-        self._runs: set[str | None] = set()
-
-    def add(self, rows: Sequence[CallRow]) -> None:
-        self.cases.add(rows)
-        for kind in {row.kind for row in rows}:
-            self._runs.add(kind.run)
-            if kind.outcome == "ok" and kind.model:
-                self.models[kind.lane].add(kind.model)
-
-    def close(self, ledger: LedgerReader, selection: Selection) -> None:
-        """Read what the side's endings and score rest on, after its last call has been added."""
-        close_cases(ledger, self.cases, selection)
-        scores = read_scores(ledger, self.cases.runs)
-        self.score_is_complete = all(each.is_complete for each in scores.values())
-        bypassed = ledger.bypassed()
-        self.bypassed = sum(bypassed.get(run or "", 0) for run in self._runs)
-
-    @cached_property
-    def by_name(self) -> dict[str, list[Case]]:
-        """The cases by name. A tag's value may have run one case in several runs."""
-        found: dict[str, list[Case]] = {}
-        for case in self.cases:
-            found.setdefault(case.name, []).append(case)
-        return found
-
-    def cut_short(self, other: "Side") -> list[str]:
-        """Return the cases that both sides have, and that are not uninterrupted on this one."""
-        return sorted(
-            name
-            for name, cases in self.by_name.items()
-            if name in other.by_name and not all(case.is_uninterrupted for case in cases)
-        )
-
-    def lanes(self, names: Collection[str]) -> dict[str, Tally]:
-        """Return what one pass over the named cases uses, by lane.
-
-        A repeated case counts as its mean, and the calls with no case id count in proportion.
-        """
-        weighted: dict[tuple[str, Fraction], Tally] = defaultdict(Tally)
-        for name in names:
-            weight = Fraction(1, len(self.by_name[name]))
-            for case in self.by_name[name]:
-                for lane, tally in case.lanes.items():
-                    weighted[lane, weight].merge(tally)
-        share = Fraction(len(names), len(self.cases)) if names else Fraction(1)
-        for lane, tally in self.cases.without_case.items():
-            weighted[lane, share].merge(tally)
-        lanes: dict[str, Tally] = defaultdict(Tally)
-        for (lane, weight), tally in weighted.items():
-            lanes[lane].merge(_scaled(tally, weight))
-        return lanes
-
-    def costs(self, names: Sequence[str], lane: str | None) -> list[float]:
-        """Return the cost of each of the named cases, in one lane or in all."""
-        return [
-            statistics.fmean(case.known_nanousd_in(lane) for case in self.by_name[name])
-            for name in names
-        ]
-
-    def score(self, name: str) -> float | None:
-        scores = [case.score for case in self.by_name[name] if case.score is not None]
-        return mean_of(scores) if scores else None
-
-    def has_cost_without_case(self, lane: str | None) -> bool:
-        return any(
-            tally.known_nanousd
-            for name, tally in self.cases.without_case.items()
-            if lane in (None, name)
-        )
 
 
 class Pair(NamedTuple):
@@ -185,9 +147,10 @@ class Pair(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """The record, and the tallies, from which the table explains each change."""
+    """The record, and the tallies and cases from which the table and the page explain it."""
 
     record: ComparisonRecord
+    match: Match
     lanes: dict[str, Pair]
     total: Pair
 
@@ -206,6 +169,21 @@ class ScoreFloor(NamedTuple):
         return round(score_of_a + self.amount * abs(score_of_a), 12)
 
 
+class _Question(NamedTuple):
+    score: str | None  # a named one, or the headline
+    solved_at: float
+    max_rise: float | None
+    floor: ScoreFloor | None
+
+
+class _Scored(NamedTuple):
+    """One sample's scores on both sides."""
+
+    key: SampleKey
+    a: TrialScores
+    b: TrialScores
+
+
 def compare(
     context: Context,
     a: str,
@@ -214,37 +192,63 @@ def compare(
     tag: str | None = None,
     run: str | None = None,
     runs: tuple[str, ...] | None = None,
+    arms: Sequence[str | None] = (),
     lane: str | None = None,
+    score: str | None = None,
+    solved_at: float = SOLVED_AT,
     fail_above: str | None = None,
     fail_score_below: str | None = None,
 ) -> Comparison:
-    """Compare two runs, or two values of `tag`: in the whole ledger, one `run` or some `runs`."""
-    max_rise = None if fail_above is None else parse_percent("--fail-above", fail_above)
-    floor = None if fail_score_below is None else _parse_score_floor(fail_score_below)
-    if tag is not None:
+    """Compare two runs, or two values of `tag`: in the whole ledger, one `run` or some `runs`.
+
+    `arms` narrows two runs: to one arm in both, or to an arm in each.
+    """
+    check_solved_at(solved_at)
+    question = _Question(
+        score=None if score is None else parse_name("score", score),
+        solved_at=solved_at,
+        max_rise=None if fail_above is None else parse_percent("--fail-above", fail_above),
+        floor=None if fail_score_below is None else _parse_score_floor(fail_score_below),
+    )
+    if tag is None and run is not None:
+        raise UserError("--run goes with --tag; without it, A and B are the runs")
+    if len(arms) > 2 or (arms and tag is not None):
+        raise UserError("--arm goes with two runs: once for both, or once for each")
+    if tag is None:
+        sides = [
+            read_run(context, select(context, run=known_run(context.ledger, name), lane=lane), arm)
+            for name, arm in zip((a, b), cycle(arms or [None]))
+        ]
+    else:
         if run is not None:
             known_run(context.ledger, run)
-        arms = read_arms(context, tag, replace(select(context, run=run, lane=lane), runs=runs))
-        sides = [arms.get(value) or Side(f"{tag}={value}") for value in (a, b)]
-    elif run is None:
-        sides = [_read_run(context, name, lane) for name in (a, b)]
-    else:
-        raise UserError("--run goes with --tag; without it, A and B are the runs")
+        selection = replace(select(context, run=run, lane=lane), runs=runs)
+        values = read_tag_values(context, tag, selection)
+        sides = [values.get(value) or Side(f"{tag}={value}") for value in (a, b)]
     for side in sides:
-        if not side.cases.by_id and not side.cases.without_case:
+        if not side.cases.by_key and not side.cases.without_case:
             by = "run" if tag is None else f"tag:{tag}"
             hint = f"`lanemeter report --by {by},lane` lists what there is."
             raise UserError(f"no calls match {side.name!r}. {hint}")
-    return _compare_sides(sides[0], sides[1], max_rise, floor)
+    return _compare_match(Match(*sides), question)
 
 
 def command(
     context: Context,
     a: Annotated[str, Argument("A", "The baseline: a run, or with --tag a value of that tag.")],
     b: Annotated[str, Argument("B", "What is compared with it.")],
-    tag: Annotated[str | None, Option("NAME", "Compare two values of this tag.")] = None,
+    tag: Annotated[
+        str | None, Option("NAME", "Compare two values of this tag, such as arm.")
+    ] = None,
     run: Annotated[str | None, Option("RUN", "With --tag: only this run.")] = None,
+    arm: Annotated[
+        list[str] | None, Option("ARM", "Only this arm of both runs. Given twice: A's, then B's.")
+    ] = None,
     lane: LaneFilter = None,
+    score: Annotated[
+        str | None, Option("NAME", "Compare this named score, in place of the headline.")
+    ] = None,
+    solved_at: SolvedAtOption = SOLVED_AT,
     fail_above: Annotated[
         str | None, Option("PERCENT", "Exit 1 if a lane's cost rose by more, or is unknown.")
     ] = None,
@@ -258,14 +262,17 @@ def command(
     ] = None,
     form: TableOrJson = "table",
 ) -> int:
-    """Compare two runs, or two values of a tag, in cost and score, on the cases that both have."""
+    """Compare two runs, arms or values of a tag, in cost and score, on the samples of both."""
     comparison = compare(
         context,
         a,
         b,
         tag=tag,
         run=run,
+        arms=arm or (),
         lane=lane,
+        score=score,
+        solved_at=solved_at,
         fail_above=fail_above,
         fail_score_below=fail_score_below,
     )
@@ -276,191 +283,225 @@ def command(
     return 1 if comparison.record["failures"] else 0
 
 
-# Reading the sides
+# The record
 
 
-def _read_run(context: Context, run: str, lane: str | None) -> Side:
-    side = Side(known_run(context.ledger, run))
-    for rows in context.ledger.call_rows(Selection(run=side.name)):
-        side.add(rows)
-    side.close(context.ledger, select(context, run=run, lane=lane))
-    return side
+def _compare_match(match: Match, question: _Question) -> Comparison:
+    a, b = match.halves
+    if not match.trials and (a.side.cases.by_key or b.side.cases.by_key):
+        raise UserError(f"{a.name} and {b.name} have no case to compare: {_why_none(match)}.")
+    total, lanes = _cost_pairs(match)
+    scored = _scored_samples(match, question.score)
+    arms: list[ArmChangeRecord] = [
+        {"arm": arm or None, "score": _score_change(list(own), question)}
+        for arm, own in groupby(sorted(scored, key=_arm_of), _arm_of)
+    ]
 
-
-def read_arms(
-    context: Context, tag: str, selection: Selection, observers: Sequence[Observer] = ()
-) -> dict[str, Side]:
-    """Return the calls that carry a tag, by its value. Observers are shown the other calls too."""
-    arms: dict[str, Side] = {}
-    for call in context.ledger.calls(replace(selection, lane=None)):
-        for observe in observers:
-            observe(call)
-        value = call.tags.get(tag)
-        if value is None:
-            continue
-        if value not in arms:
-            arms[value] = Side(f"{tag}={value}")
-        arms[value].add([CallRow.of(call)])
-    for side in arms.values():
-        side.close(context.ledger, selection)
-    return arms
-
-
-def _scaled(tally: Tally, weight: Fraction) -> Tally:
-    """Weigh a tally. Nothing rounds away to zero, and the counts of unknowns are not scaled."""
-    scaled = {}
-    for name in ("calls", "failed", "known_nanousd", *TOKEN_FIELDS):
-        amount = getattr(tally, name)
-        if amount:
-            scaled[name] = max(1, round(amount * weight))
-    return replace(tally, **scaled)
-
-
-# Comparing them
-
-
-def _compare_sides(
-    a: Side, b: Side, max_rise: float | None, floor: ScoreFloor | None
-) -> Comparison:
-    shared = a.by_name.keys() & b.by_name.keys()
-    names = sorted(shared.difference(a.cut_short(b), b.cut_short(a)))
-    if not names and (a.by_name or b.by_name):
-        raise UserError(f"{a.name} and {b.name} have no case to compare: {_why_none(a, b)}.")
-
-    def pair(before: Tally, after: Tally, lane: str | None) -> Pair:
-        is_exact = before.cost.is_exact and after.cost.is_exact
-        if not is_exact or a.has_cost_without_case(lane) or b.has_cost_without_case(lane):
-            return Pair(before, after)
-        return Pair(before, after, cost_interval(a.costs(names, lane), b.costs(names, lane)))
-
-    lanes_a = a.lanes(names)
-    lanes_b = b.lanes(names)
-    total_a = total_of([*lanes_a.values(), Tally(bypassed=a.bypassed)])
-    total_b = total_of([*lanes_b.values(), Tally(bypassed=b.bypassed)])
-    total = pair(total_a, total_b, None)
-    lanes = {
-        lane: pair(lanes_a[lane], lanes_b[lane], lane)
-        for lane in sorted({*lanes_a, *lanes_b}, key=lane_order)
-    }
-    score = None if _share_cases(a, b) else _score_change(a, b, names)
-
-    failures = None
-    if max_rise is not None or floor is not None:
-        failures = []
-        if _b_was_cut_short(a, b):
-            failures.append(f"{b.name} was cut short, so its full cost is unknown.")
-        if max_rise is not None:
-            failures += _cost_failures(a, b, names, lanes, max_rise)
-        if floor is not None:
-            failures += _score_failures(a, b, names, score, floor)
+    def total_record(half: Half, tally: Tally) -> SideTotalRecord:
+        solved = 0 if len(arms) > 1 else _count_solved(match, half, question)
+        return {
+            **cost_record(tally),
+            "cost_usd_per_solved": dollars(tally.cost_per(solved).known),
+            "redone_usd": dollars(redone_cost(half.compared(match.trials)).known),
+        }
 
     record: ComparisonRecord = {
         "a": a.name,
         "b": b.name,
-        "cases": len(names),
+        "samples": match.samples,
+        "cases": match.cases,
+        "samples_left_out": match.left_out,
         "lanes": [
-            {"lane": lane, **_change_record(each, usage_record)} for lane, each in lanes.items()
+            {"lane": lane, "a": usage_record(pair.a), "b": usage_record(pair.b), **_change(pair)}
+            for lane, pair in lanes.items()
         ],
         "total": {
-            **_change_record(total, cost_record),
-            "score_is_complete": a.score_is_complete and b.score_is_complete,
+            "a": total_record(a, total.a),
+            "b": total_record(b, total.b),
+            **_change(total),
+            "score_is_complete": a.side.score_is_complete and b.side.score_is_complete,
         },
-        "score": score,
-        "notes": [*_cost_notes(a, b, total, lanes), *_score_notes(a, b, score, len(names))],
-        "failures": failures,
+        "score": arms[0]["score"] if len(arms) == 1 else None,
+        "arms": arms if len(arms) > 1 else [],
+        "moved": _moved(scored),
+        "notes": [*_cost_notes(match, total, lanes), *_score_notes(match, arms)],
+        "failures": _failures(match, lanes, arms, question),
     }
-    return Comparison(record, lanes, total)
+    return Comparison(record, match, lanes, total)
 
 
-def _why_none(a: Side, b: Side) -> str:
-    for side in (a, b):
-        if not side.by_name:
-            return f"the calls of {side.name} have no case ids"
-    if a.by_name.keys().isdisjoint(b.by_name):
+def _why_none(match: Match) -> str:
+    a, b = match.halves
+    for half in match.halves:
+        if not half.all:
+            return f"the calls of {half.name} have no case ids"
+    if match.by_arm and a.side.arms.isdisjoint(b.side.arms):
+        arms = some_of([show_arm(arm) for arm in sorted(a.side.arms | b.side.arms)])
+        return f"they share no arm. Choose one of each with --arm, given twice: {arms}"
+    if a.all.keys().isdisjoint(b.all):
         return "every case is in only one of them"
     return "every case was cut short in one of them, as `lanemeter cases` shows"
 
 
-def _change_record(pair: Pair, figures_of: Callable[[Tally], T]) -> ChangeRecord[T]:
+def _cost_pairs(match: Match) -> tuple[Pair, dict[str, Pair]]:
+    """Return the total, and each lane."""
+    a, b = match.halves
+
+    def pair(before: Tally, after: Tally, lane: str | None) -> Pair:
+        is_exact = before.cost.is_exact and after.cost.is_exact
+        if not is_exact or any(half.side.has_cost_without_case(lane) for half in match.halves):
+            return Pair(before, after)
+        return Pair(before, after, cost_interval(match.costs(a, lane), match.costs(b, lane)))
+
+    lanes_a = match.lanes(a)
+    lanes_b = match.lanes(b)
+    total_a = total_of([*lanes_a.values(), Tally(bypassed=a.side.bypassed)])
+    total_b = total_of([*lanes_b.values(), Tally(bypassed=b.side.bypassed)])
+    lanes = sorted({*lanes_a, *lanes_b}, key=lane_order)
+    by_lane = {lane: pair(lanes_a[lane], lanes_b[lane], lane) for lane in lanes}
+    return pair(total_a, total_b, None), by_lane
+
+
+def _change(pair: Pair) -> CostChangeRecord:
     return {
-        "a": figures_of(pair.a),
-        "b": figures_of(pair.b),
         "cost_change": None if pair.change == math.inf else pair.change,  # JSON has no infinity
         "cost_change_interval": pair.interval,
     }
 
 
-def _share_cases(a: Side, b: Side) -> bool:
-    """Return whether one case has calls on both sides, so that its score belongs to neither."""
-    return a.name != b.name and not a.cases.by_id.keys().isdisjoint(b.cases.by_id)
+def _scored_samples(match: Match, name: str | None) -> list[_Scored]:
+    """Return the compared samples that have this score on both sides."""
+    known = {each for half in match.halves for case in half.side.trials for each in case.scores}
+    if name is not None and name not in known:
+        listed = some_of(sorted(known)) or "none"
+        raise UserError(f"no case has a score named {name!r}. The named scores: {listed}.")
+    if match.shares_cases:
+        return []
+    a, b = match.halves
+    scored = [_Scored(key, a.scores(key, name), b.scores(key, name)) for key in match.trials]
+    return [each for each in scored if each.a and each.b]
 
 
-def _score_change(a: Side, b: Side, names: Sequence[str]) -> ScoreChangeRecord | None:
-    """Return the mean scores, on the compared cases that have a score on both sides."""
-    before = []
-    after = []
-    for name in names:
-        score_a = a.score(name)
-        score_b = b.score(name)
-        if score_a is not None and score_b is not None:
-            before.append(score_a)
-            after.append(score_b)
-    if not before:
-        return None
+def _arm_of(scored: _Scored) -> str:
+    return scored.key.arm
+
+
+def _score_change(scored: Sequence[_Scored], question: _Question) -> ScoreChangeRecord:
+    before = [mean_of(each.a) for each in scored]
+    after = [mean_of(each.b) for each in scored]
+    pass_a = pass_k([each.a for each in scored], question.solved_at)
+    pass_b = pass_k([each.b for each in scored], question.solved_at)
     return {
+        "name": question.score,
         "a": mean_of(before),
         "b": mean_of(after),
-        "cases": len(before),
-        "change": round(mean_of(after) - mean_of(before), 12),  # or 0.7 - 0.8 is below -0.1
+        "samples": len(scored),
+        "cases": sum(min(len(each.a), len(each.b)) for each in scored),
+        "change": _difference(mean_of(before), mean_of(after)),
         "change_interval": score_interval(before, after),
+        "pass_k": {k: {"a": pass_a[k], "b": pass_b[k]} for k in pass_a if k in pass_b},
     }
 
 
-def _cost_notes(a: Side, b: Side, total: Pair, lanes: Iterable[str]) -> Iterator[str]:
-    if not a.by_name:
+def _difference(before: float, after: float) -> float:
+    return round(after - before, 12)  # or 0.7 - 0.8 is below -0.1
+
+
+def _count_solved(match: Match, half: Half, question: _Question) -> float:
+    """Return how many of the matched cases one side solves, weighed as their costs are."""
+    if match.shares_cases:
+        return 0
+    solved = 0.0
+    for key, trials in match.trials.items():
+        own = count_solved(half.scores(key, question.score), question.solved_at)
+        solved += trials * own / len(half.uninterrupted[key])
+    return solved
+
+
+def _moved(scored: Iterable[_Scored]) -> list[MovedRecord]:
+    """Return the samples whose score changed: the largest change first, a fall before a rise."""
+    moved: list[MovedRecord] = []
+    for key, trials_a, trials_b in scored:
+        a = mean_of(trials_a)
+        b = mean_of(trials_b)
+        if change := _difference(a, b):
+            arm = key.arm or None
+            moved.append({"sample": key.sample, "arm": arm, "a": a, "b": b, "change": change})
+    return sorted(moved, key=lambda each: (-abs(each["change"]), each["change"]))
+
+
+# Notes
+
+
+def _cost_notes(match: Match, total: Pair, lanes: Iterable[str]) -> Iterator[str]:
+    a, b = match.halves
+    if not match.trials:
         yield "Neither has case ids, so all their calls are compared."
-    yield from _side_notes(a, b)
-    yield from _side_notes(b, a)
-    for side, tally in ((a, total.a), (b, total.b)):
+    yield from _side_notes(match, a, b)
+    yield from _side_notes(match, b, a)
+    for half, tally in ((a, total.a), (b, total.b)):
         if tally.plan:
-            yield f"In {side.name}, calls paid for by a subscription count as $0."
+            yield f"In {half.name}, calls paid for by a subscription count as $0."
     for lane in lanes:
-        before = ", ".join(sorted(a.models[lane]))
-        after = ", ".join(sorted(b.models[lane]))
+        before = ", ".join(a.side.models(lane))
+        after = ", ".join(b.side.models(lane))
         if before and after and before != after:
             yield f"The {lane} lane's models changed from {before} to {after}."
 
 
-def _side_notes(side: Side, other: Side) -> Iterator[str]:
+def _side_notes(match: Match, half: Half, other: Half) -> Iterator[str]:
+    side = half.side
     if side.bypassed:
         yield f"In {side.name}, {plural(side.bypassed, 'request')} bypassed the proxy."
-    alone = len(side.by_name.keys() - other.by_name.keys())
-    if alone:
-        yield f"Left out: {plural(alone, 'case')} only in {side.name}."
-    if cut_short := side.cut_short(other):
-        example = next(case for case in side.by_name[cut_short[0]] if not case.is_uninterrupted)
+    if alone := half.all.keys() - other.all.keys():
+        cases = sum(len({case.name for case in half.all[key]}) for key in alone)
+        counted = show_coverage(len({key.sample for key in alone}), cases)
+        yield f"Left out: {counted} only in {side.name}."
+    if cut_short := [case for own in half.cut_short(other).values() for case in own]:
+        example = cut_short[0]
         how = "" if example.ending == "cut_short" else f" ({example.ending.replace('_', ' ')})"
-        cases = plural(len(cut_short), "case")
-        yield f"Left out: {cases} cut short in {side.name}, such as {example.name}{how}."
+        counted = plural(len(cut_short), "case")
+        yield f"Left out: {counted} cut short in {side.name}, such as {example.label}{how}."
+    redone = redone_cost(half.compared(match.trials))
+    if redone.known != 0:
+        yield f"Left out: {show_figure(redone)} that {side.name} paid before cases started over."
     without_case = total_of(side.cases.without_case.values()).calls
-    if without_case and side.by_name:
+    if without_case and match.trials:
         calls = plural(without_case, "call")
         yield f"In {side.name}, {calls} with no case id counted evenly over its cases."
 
 
-def _score_notes(a: Side, b: Side, score: ScoreChangeRecord | None, compared: int) -> Iterator[str]:
-    if score:
-        scored = plural(score["cases"], "case")
-        partial = " and ".join(side.name for side in (a, b) if not side.score_is_complete)
+def _score_notes(match: Match, arms: Sequence[ArmChangeRecord]) -> Iterator[str]:
+    if arms:
+        cases = sum(arm["score"]["cases"] for arm in arms)
+        scored = plural(cases, "case")
+        partial = " and ".join(
+            half.name for half in match.halves if not half.side.score_is_complete
+        )
         if partial:
             yield f"The score is partial: it covers {scored}, as {partial} left some unfinished."
-        elif score["cases"] < compared:
+        elif cases < match.cases:
             yield f"The score is over the {scored} with one on both sides."
-    elif _share_cases(a, b) and any(case.score is not None for case in a.cases):
-        yield "Scores are not compared: a case has one score a run, and both sides are in one run."
+    elif match.shares_cases and any(case.score is not None for case in match.a.side.cases):
+        yield "Scores are not compared: a case has calls on both sides, and only one score."
 
 
 # Thresholds
+
+
+def _failures(
+    match: Match, lanes: Mapping[str, Pair], arms: Sequence[ArmChangeRecord], question: _Question
+) -> list[str] | None:
+    if question.max_rise is None and question.floor is None:
+        return None
+    failures = []
+    if _b_was_cut_short(match):
+        failures.append(f"{match.b.name} was cut short, so its full cost is unknown.")
+    if question.max_rise is not None:
+        failures += _cost_failures(match, lanes, question.max_rise)
+    if question.floor is not None:
+        failures += _score_failures(match, arms, question.score, question.floor)
+    return failures
 
 
 def _parse_score_floor(text: str) -> ScoreFloor:
@@ -478,27 +519,29 @@ def _parse_score_floor(text: str) -> ScoreFloor:
     )
 
 
-def _b_was_cut_short(a: Side, b: Side) -> bool:
-    """Return whether B lost work. A case that fails by itself on both sides does not count."""
-    if total_of(b.cases.without_case.values()).refused:
+def _b_was_cut_short(match: Match) -> bool:
+    """Return whether B lost work. A case that fails by itself, as often as in A, does not count."""
+    a, b = match.halves
+    if total_of(b.side.cases.without_case.values()).refused:
         return True
-    cut_short = b.cut_short(a)
-    if set(cut_short) - set(a.cut_short(b)):
-        return True
-    return not all(_failed_by_itself(case) for name in cut_short for case in b.by_name[name])
+    in_a = a.cut_short(b)
+    return any(
+        len({case.name for case in cases}) > len(in_a.get(key, ()))
+        or not all(map(_failed_by_itself, cases))
+        for key, cases in b.cut_short(a).items()
+    )
 
 
 def _failed_by_itself(case: Case) -> bool:
     """Return whether no budget or outage ended the case, as when its prompt is too long."""
     if case.was_interrupted or case.ending not in ("cut_short", "not_judged"):
-        return case.is_uninterrupted
+        return False
     return all(stop.reason in ("failed", HARNESS_ERROR) for stop in case.stops)
 
 
-def _cost_failures(
-    a: Side, b: Side, names: Sequence[str], lanes: Mapping[str, Pair], max_rise: float
-) -> Iterator[str]:
-    if b.bypassed:
+def _cost_failures(match: Match, lanes: Mapping[str, Pair], max_rise: float) -> Iterator[str]:
+    a, b = match.halves
+    if b.side.bypassed:
         yield f"some of {b.name}'s calls bypassed the proxy, so its full cost is unknown."
     for lane, pair in lanes.items():
         has_risen = pair.b.known_nanousd > pair.a.known_nanousd
@@ -506,30 +549,45 @@ def _cost_failures(
             yield f"{lane}: {b.name} has {plural(pair.b.unknown, 'call')} of unknown cost."
         elif pair.a.calls and not pair.b.calls:
             yield f"{lane}: no calls seen in {b.name}; they may have bypassed the proxy."
-        elif _served(a, lane, names) and not _served(b, lane, names):
+        elif _served(match, a, lane) and not _served(match, b, lane):
             yield f"{lane}: every call failed in {b.name}."
         elif has_risen and (pair.change is None or pair.change > max_rise):
             rose = "may have risen" if pair.a.unknown else "rose"
             yield f"{lane}: the cost {rose} by more than {max_rise * 100:g}%."
 
 
-def _served(side: Side, lane: str, names: Sequence[str]) -> bool:
+def _served(match: Match, half: Half, lane: str) -> bool:
     """Return whether any call succeeded. A rounded mean can show as many failures as calls."""
-    parts = [case.lanes.get(lane) for name in names for case in side.by_name[name]]
-    parts.append(side.cases.without_case.get(lane))
+    parts = [case.last_attempt.get(lane) for case in half.compared(match.trials)]
+    parts.append(half.side.cases.without_case.get(lane))
     return any(part.calls > part.failed for part in parts if part is not None)
 
 
 def _score_failures(
-    a: Side, b: Side, names: Sequence[str], score: ScoreChangeRecord | None, floor: ScoreFloor
-) -> Iterator[str]:
-    unscored = [name for name in names if a.score(name) is not None and b.score(name) is None]
-    if score is None:
-        yield "no compared case has a score of its own on both sides."
-    elif score["b"] < (minimum := floor.minimum(score["a"])):
-        yield f"{b.name} scores {score['b']:.6g}, which is below {minimum:.6g}."
-    elif unscored:
-        yield f"{b.name} has no score for {plural(len(unscored), 'case')}, such as {unscored[0]}."
+    match: Match, arms: Sequence[ArmChangeRecord], name: str | None, floor: ScoreFloor
+) -> list[str]:
+    """Judge each arm by itself, so that one's gain cannot hide another's loss."""
+    if not arms:
+        return ["no compared case has a score of its own on both sides."]
+    a, b = match.halves
+    failures = []
+    for arm in arms:
+        score = arm["score"]
+        minimum = floor.minimum(score["a"])
+        if score["b"] < minimum:
+            who = show_case(b.name, arm["arm"] or "")
+            failures.append(f"{who} scores {score['b']:.6g}, which is below {minimum:.6g}.")
+    unscored = [
+        case
+        for key in match.trials
+        if len(a.scores(key, name)) == len(a.uninterrupted[key]) or not b.scores(key, name)
+        for case in b.uninterrupted[key]
+        if case.score_named(name) is None and a.scores(key, name)
+    ]
+    if unscored and not failures:
+        cases = plural(len(unscored), "case")
+        return [f"{b.name} has no score for {cases}, such as {unscored[0].label}."]
+    return failures
 
 
 # The table, whose cells the page uses too
@@ -539,34 +597,86 @@ def _parts(comparison: Comparison) -> list[RenderableType]:
     record = comparison.record
     heading = f"A is {record['a']}, B is {record['b']}"
     if record["cases"]:
-        heading += f", on {plural(record['cases'], 'case')}"
+        heading += f", on {show_coverage(record['samples'], record['cases'])}"
     return terminal.paragraphs(
         [heading],
         [_table(comparison)],
+        _moved_parts(record["moved"]),
         [*conclusion(record), *record["notes"]],
         _verdict(record["failures"]),
     )
 
 
 def _table(comparison: Comparison) -> RenderableType:
-    score = comparison.record["score"]
     rows = []
     for lane, pair in comparison.lanes.items():
         rows.append([lane, *cost_cells(pair)])
         rows += factor_rows(pair)
+    first_total = len(rows)
     rows.append(["Total", *cost_cells(comparison.total)])
-    if score:
-        label = score_label(is_complete=comparison.record["total"]["score_is_complete"])
+    rows += per_solved_rows(comparison.record)
+    for label, score in labelled_scores(comparison.record):
         rows.append([label, *score_cells(score)])
+        rows += pass_k_rows(score)
     figures = ["A", "B", "Change", f"{CONFIDENCE:.0%} interval"]
     if not any(row[-1] for row in rows):
         figures.pop()
         rows = [row[:-1] for row in rows]
     table = terminal.table(["Lane"], figures, rows)
-    summary_rows = 2 if score else 1
-    for row in table.rows[-summary_rows:]:
-        row.style = "bold"
+    for row, cells in list(zip(table.rows, rows, strict=True))[first_total:]:
+        row.style = "" if cells[0].startswith(" ") else "bold"
     return table
+
+
+def _moved_parts(moved: Sequence[MovedRecord]) -> Iterator[RenderableType]:
+    if not moved:
+        return
+    yield moved_summary(moved, shown=MAX_LISTED)
+    rows = [
+        [show_case(each["sample"], each["arm"] or ""), *change_cells(each["a"], each["b"])]
+        for each in moved[:MAX_LISTED]
+    ]
+    yield terminal.table(["Sample"], ["A", "B", "Change"], rows)
+
+
+def moved_summary(moved: Sequence[MovedRecord], shown: int) -> str:
+    rose = sum(each["change"] > 0 for each in moved)
+    summary = f"{plural(len(moved), 'sample')} moved: {len(moved) - rose:,} down, {rose:,} up."
+    return summary if len(moved) <= shown else f"{summary} The {shown} that moved most:"
+
+
+def labelled_scores(record: ComparisonRecord) -> list[tuple[str, ScoreChangeRecord]]:
+    """Return the one score or each arm's, with its row's label."""
+    arms = record["arms"]
+    if record["score"]:
+        arms = [{"arm": None, "score": record["score"]}]
+    label = score_label(is_complete=record["total"]["score_is_complete"])
+    return [
+        (", ".join(filter(None, [label, arm["score"]["name"], arm["arm"]])), arm["score"])
+        for arm in arms
+    ]
+
+
+def per_solved_rows(record: ComparisonRecord) -> Iterator[list[str]]:
+    a = record["total"]["a"]
+    b = record["total"]["b"]
+    if not (a["cost_usd_per_solved"] or b["cost_usd_per_solved"]):
+        return
+    cells = [
+        show_dollars(side["cost_usd_per_solved"], is_complete=side["cost_is_complete"])
+        for side in (a, b)
+    ]
+    change = ""
+    before, after = a["cost_usd_per_solved"], b["cost_usd_per_solved"]
+    if before and after and a["cost_is_complete"] and b["cost_is_complete"]:
+        change = _signed_share(float(after / before - 1))
+    yield ["  per solved", *cells, change, ""]
+
+
+def pass_k_rows(score: ScoreChangeRecord) -> Iterator[list[str]]:
+    """Yield pass^k for the largest k, if there are trials."""
+    for k, both in list(score["pass_k"].items())[1:][-1:]:
+        yield [f"  pass^{k}", *change_cells(both["a"], both["b"]), ""]
 
 
 def cost_cells(pair: Pair) -> list[str]:
@@ -586,9 +696,12 @@ def _cost_change(pair: Pair) -> str:
 
 
 def score_cells(score: ScoreChangeRecord) -> list[str]:
-    change = _signed_score(score["change"])
     interval = _show_interval(score["change_interval"], _signed_score)
-    return [show_score(score["a"]), show_score(score["b"]), change, interval]
+    return [*change_cells(score["a"], score["b"]), interval]
+
+
+def change_cells(a: float, b: float) -> list[str]:
+    return [show_score(a), show_score(b), _signed_score(_difference(a, b))]
 
 
 def factor_rows(pair: Pair) -> Iterator[list[str]]:

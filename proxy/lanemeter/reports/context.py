@@ -132,7 +132,7 @@ def lane_balances(ledger: LedgerReader, bucket: Bucket) -> LaneBalances:
 
 
 def case_names(ledger: LedgerReader, run: str) -> list[str]:
-    return [bucket.case for bucket in ledger.balances.cases(run) if bucket.case]
+    return sorted({bucket.case for bucket in ledger.balances.cases(run) if bucket.case})
 
 
 def bypassed_requests(ledger: LedgerReader, selection: Selection) -> dict[str, int]:

@@ -121,7 +121,7 @@ def reserve_for(uses: Sequence[float], *, at_once: int) -> int:
 
 def _pilot_record(run: str, pilot: Cases, whole: int) -> PilotRecord:
     """Count the pilot's cases. Raise UserError if too few are whole."""
-    if not pilot.by_id:
+    if not pilot.by_key:
         raise UserError(
             "the pilot's calls have no case ids. Send X-Eval-Case, or put /case/ID in the base URL."
         )
@@ -156,14 +156,14 @@ def _costs(pilot: Cases, whole: Sequence[Case], lane: str) -> list[float]:
     spent = sum(case.known_nanousd for case in pilot)
     costs = []
     for case in whole:
-        share = case.known_nanousd / spent if spent else 1 / len(pilot)
-        costs.append(case.known_nanousd_in(lane) + without_case * share)
+        share = case.last_nanousd() / spent if spent else 1 / len(pilot)
+        costs.append(case.last_nanousd(lane) + without_case * share)
     return costs
 
 
 def _basis(pilot: Cases, whole: Sequence[Case], lane: str) -> Tally:
     """Return the calls that a lane's forecast rests on."""
-    tally = total_of(case.lanes[lane] for case in whole if lane in case.lanes)
+    tally = total_of(case.last_attempt.get(lane, Tally()) for case in whole)
     tally.merge(pilot.without_case.get(lane, Tally()))
     if tally.calls == tally.failed:  # it served no whole case, which does not make it free
         tally.unmeasured += 1

@@ -165,6 +165,10 @@ def show_score(score: float | None) -> str:
     return shown
 
 
+def show_arm(arm: str | None) -> str:
+    return arm or "(no arm)"
+
+
 def show_ms(ms: float | None) -> str:
     if ms is None:
         return "-"
@@ -192,7 +196,8 @@ def show_span(started_us: int, ended_us: int) -> str:
 
 def show_selection(selection: Selection) -> str:
     """Return words such as "run r1, from 2026-03-01 00:00:00 UTC", or "" if nothing is filtered."""
-    names = {"run": selection.run, "case": selection.case, "lane": selection.lane}
+    names = {"run": selection.run, "case": selection.case}
+    names |= {"arm": selection.arm, "lane": selection.lane}
     times = {"from": selection.since_us, "before": selection.until_us}
     parts = [f"{label} {name}" for label, name in names.items() if name is not None]
     for label, at_us in times.items():

@@ -19,9 +19,10 @@ from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.selection import Selection
 from lanemeter.money import Unit, show_usd
 from lanemeter.reports import terminal
+from lanemeter.reports.arms import Arm, ArmRecord, arm_notes, arm_records, arms_table, read_arms
 from lanemeter.reports.breakdown import Money, MoneyCounter, MoneyRecord, money_lines, waste_notes
 from lanemeter.reports.budgets import gauges, pause_notes, read_pauses, shared_statuses
-from lanemeter.reports.cases import Cases, why_stopped
+from lanemeter.reports.cases import Case, Cases, Stop, why_stopped
 from lanemeter.reports.context import Context, Observer, known_run
 from lanemeter.reports.formatting import (
     MAX_LISTED,
@@ -60,7 +61,14 @@ from lanemeter.reports.overview import (
 )
 from lanemeter.reports.remaining import Remaining, all_top_ups, is_for_money, remaining_of
 from lanemeter.reports.repricing import Repricing
-from lanemeter.reports.scores import ScoreRecord, Scores, read_scores, score_label
+from lanemeter.reports.scores import (
+    ScoreRecord,
+    Scores,
+    cost_per_solved,
+    read_scores,
+    score_label,
+    show_coverage,
+)
 from lanemeter.reports.tally import Tally, total_of
 from lanemeter.reports.totals import (
     GroupRecord,
@@ -136,6 +144,7 @@ class ReceiptBudgetRecord(TypedDict):
 
 class CaseStopRecord(TypedDict):
     case: str
+    arm: str | None
     lane: str
     reason: str
     budget: str | None
@@ -153,6 +162,7 @@ class ReceiptRecord(TypedDict):
     started_at: str | None
     ended_at: str | None
     total: ReceiptTotalRecord
+    arms: list[ArmRecord]
     lanes: list[ReceiptLaneRecord]
     groups: list[GroupRecord]
     budgets: list[ReceiptBudgetRecord]
@@ -175,8 +185,9 @@ class Receipt:
     record: ReceiptRecord
     overview: Overview
     money: Money
+    scores: Scores
+    arms: Sequence[Arm]
     solved_at: float
-    scored_without_calls: int  # cases that count in the score, and in no other figure
     budgets: Sequence[BudgetStatus]  # per run and, for the fullest case, per case
     shared_budgets: Sequence[BudgetStatus]  # with other runs, as of this run's last call
     pauses: Sequence[Pause]
@@ -185,6 +196,11 @@ class Receipt:
     @property
     def run(self) -> str:
         return self.record["run"]
+
+    @property
+    def scored_without_calls(self) -> int:
+        """How many cases count in the score, and in no other figure."""
+        return len(self.overview.cases.uncalled)
 
     @property
     def all_cases(self) -> int:
@@ -224,17 +240,17 @@ def read_receipt(
     ledger = context.ledger
     run = parse_name("run", run)
     counts = ledger.run_counts(run)
-    reports = ledger.case_reports(run)
-    if not (may_be_empty or counts.bypassed or counts.rejected or reports):
-        known_run(ledger, run)
 
     counter = MoneyCounter(repricing.prices if repricing else context.prices)
     overview = read_overview(
         context, Selection(run=run), repricing=repricing, observers=observers, on_page=counter.add
     )
+    is_empty = overview.started_us is None and not (counts.bypassed or counts.rejected)
+    if is_empty and not (may_be_empty or ledger.case_reports(run)):
+        known_run(ledger, run)
     money = counter.result(overview.cases)
     scores = read_scores(ledger, [run], solved_at)[run]
-    uncalled = [each for each in reports if (run, each.case) not in overview.cases.by_id]
+    arms = read_arms(ledger, run, overview, is_complete=scores.is_complete, solved_at=solved_at)
 
     last_us = overview.last_started_us
     budgets = ledger.budgets_of_run(run, last_us)
@@ -245,11 +261,12 @@ def read_receipt(
     statuses = fullest(ledger.balances.statuses(own, later_us, run=run))
 
     return Receipt(
-        record=_receipt_record(run, overview, scores, money.record, statuses, counts),
+        record=_receipt_record(run, overview, scores, arms, money.record, statuses, counts),
         overview=overview,
         money=money,
+        scores=scores,
+        arms=arms,
         solved_at=solved_at,
-        scored_without_calls=sum(each.score is not None for each in uncalled),
         budgets=statuses,
         shared_budgets=shared_statuses(ledger, budgets, last_us or now_us()),
         pauses=read_pauses(ledger, run),
@@ -278,12 +295,12 @@ def _receipt_record(
     run: str,
     overview: Overview,
     scores: Scores,
+    arms: Sequence[Arm],
     money: MoneyRecord,
     budgets: Sequence[BudgetStatus],
     counts: RunCounts,
 ) -> ReceiptRecord:
     totals = overview.totals
-    endings = overview.cases.by_ending()
     return {
         "run": run,
         "started_at": None if overview.started_us is None else timestamp(overview.started_us),
@@ -296,17 +313,14 @@ def _receipt_record(
             "cost_usd_per_case": _per_case_record(overview.cost_per_case(), _in_dollars),
             "score": scores.record,
             "score_is_complete": scores.is_complete,
-            "cost_usd_per_solved": dollars(totals.total.cost_per(scores.solved).known),
+            "cost_usd_per_solved": dollars(cost_per_solved(totals.total, scores).known),
         },
+        "arms": arm_records(arms),
         "lanes": [_lane_record(overview, lane) for lane in totals.lanes],
         "groups": group_records(totals),
         "budgets": [_budget_record(status) for status in budgets],
-        "cases": {ending: [case.name for case in cases] for ending, cases in endings.items()},
-        "stops": [
-            {"case": case.name, "lane": stop.lane, "reason": stop.reason, "budget": stop.budget}
-            for case in overview.cases
-            for stop in case.stops
-        ],
+        "cases": overview.cases.ids_by_ending(),
+        "stops": [_stop_record(case, stop) for case in overview.cases for stop in case.stops],
         "refused_without_case": [
             {"lane": stop.lane, "reason": stop.reason, "budget": stop.budget, "calls": calls}
             for stop, calls in overview.refusals_without_case.items()
@@ -318,6 +332,16 @@ def _receipt_record(
         "open_batches": overview.open_batches,
         "bypassed": counts.bypassed,
         "rejected": counts.rejected,
+    }
+
+
+def _stop_record(case: Case, stop: Stop) -> CaseStopRecord:
+    return {
+        "case": case.name,
+        "arm": case.arm or None,
+        "lane": stop.lane,
+        "reason": stop.reason,
+        "budget": stop.budget,
     }
 
 
@@ -406,8 +430,9 @@ def receipt_parts(receipt: Receipt, resume: ResumeCommand | None = None) -> list
     bypassed = [terminal.text(note, "yellow") for note in bypassed_notes(receipt.record)]
     # Once the command has ended, none of its calls waits for a top-up.
     pauses = [] if resume else list(terminal.noted(pause_notes(receipt.pauses), "yellow"))
+    arms = list(_arms(receipt))
     if overview.started_us is None or overview.ended_us is None:
-        return [title, *scores, *bypassed, *pauses]
+        return [title, *scores, *arms, *bypassed, *pauses]
 
     span = show_span(overview.started_us, overview.ended_us)
     heading: list[RenderableType] = [title, span, *scores]
@@ -416,6 +441,7 @@ def receipt_parts(receipt: Receipt, resume: ResumeCommand | None = None) -> list
     if resume and receipt.is_partial:
         return terminal.paragraphs(
             heading,
+            arms,
             [totals_table(totals)],
             _budgets(receipt),
             [*_notes(receipt), *bypassed, *cases],
@@ -423,6 +449,7 @@ def receipt_parts(receipt: Receipt, resume: ResumeCommand | None = None) -> list
         )
     return terminal.paragraphs(
         heading,
+        arms,
         [totals_table(totals)],
         _per_case(receipt),
         _budgets(receipt),
@@ -433,25 +460,38 @@ def receipt_parts(receipt: Receipt, resume: ResumeCommand | None = None) -> list
 
 
 def _score_notes(receipt: Receipt) -> Iterator[str]:
-    total = receipt.record["total"]
-    score = total["score"]
-    if not score["scored"]:
-        return
-    label = score_label(is_complete=total["score_is_complete"])
-    scored = plural(score["scored"], "case")
-    note = f"{label}: {show_score(score['mean'])} over {scored}; {score['solved']:,} solved"
-    if receipt.solved_at != SOLVED_AT:
-        note += f" (at least {show_score(receipt.solved_at)})"
-    per_solved = total["cost_usd_per_solved"]
-    if per_solved:
-        cost = show_dollars(per_solved, is_complete=total["cost_is_complete"])
-        note += f", at {cost} per solved case"
-    elif per_solved is None and score["solved"]:
-        note += ", at an unknown cost"
-    yield f"{note}."
+    if len(receipt.arms) == 1:
+        yield from _one_score(receipt.arms[0])
     if receipt.scored_without_calls and not receipt.overview.batches_without_case:
         cases = plural(receipt.scored_without_calls, "scored case")
         yield f"{cases} made no call through the proxy."
+
+
+def _one_score(arm: Arm) -> Iterator[str]:
+    scores = arm.scores
+    label = score_label(is_complete=scores.is_complete)
+    others = ", ".join(f"{name} {show_score(score)}" for name, score in arm.other_scores)
+    if not scores.scored:
+        yield from [f"{label}: {others}."] if others else []
+        return
+    coverage = show_coverage(scores.samples, scores.scored)
+    note = f"{label}: {show_score(scores.mean)} over {coverage}; {scores.solved:,} solved"
+    if arm.solved_at != SOLVED_AT:
+        note += f" (at least {show_score(arm.solved_at)})"
+    per_solved = arm.cost_per_solved
+    if per_solved.known:
+        note += f", at {show_figure(per_solved)} per solved case"
+    elif per_solved.known is None and scores.solved:
+        note += ", at an unknown cost"
+    yield f"{note}."
+    if others:
+        yield f"Other scores: {others}."
+
+
+def _arms(receipt: Receipt) -> Iterator[RenderableType]:
+    if len(receipt.arms) > 1:
+        yield arms_table(receipt.arms)
+        yield from terminal.noted(arm_notes(receipt.run, receipt.arms))
 
 
 def _per_case(receipt: Receipt) -> Iterator[RenderableType]:
@@ -528,7 +568,7 @@ def _notes(receipt: Receipt) -> Iterator[RenderableType]:
 
 def _cases(receipt: Receipt, max_names: int) -> Iterator[RenderableType]:
     cases = receipt.overview.cases
-    if not cases.by_id:
+    if not cases.by_key:
         return
     endings = cases.by_ending()
     counts = [f"{len(own):,} {ending.replace('_', ' ')}" for ending, own in endings.items() if own]
@@ -540,7 +580,7 @@ def _cases(receipt: Receipt, max_names: int) -> Iterator[RenderableType]:
     by_cause: dict[tuple[Ending, str], list[str]] = defaultdict(list)
     for ending in _ENDING_LABELS:
         for case in endings[ending]:
-            by_cause[ending, why_stopped(case.stops)].append(case.name)
+            by_cause[ending, why_stopped(case.stops)].append(case.label)
     names_left = max_names
     for (ending, cause), names in by_cause.items():
         if names_left > 0:

@@ -46,7 +46,7 @@ class Remaining:
         finished = self._uninterrupted
         if not finished:
             return Figure(None, is_exact=False)
-        total = total_of(case.total for case in finished)
+        total = total_of(part for case in finished for part in case.last_attempt.values())
         nanousd = total.known_nanousd * self.cases // len(finished)
         return Figure.of(nanousd, is_exact=total.cost.is_exact)
 
@@ -68,7 +68,7 @@ class Remaining:
         started = [case for case in cases if case.has_started]
         if not (started and self.cases):
             return 0
-        uses = [_used(case.lanes, budget, unit) for case in self._uninterrupted]
+        uses = [_used(case.last_attempt, budget, unit) for case in self._uninterrupted]
         finished_mean = statistics.fmean(uses) if uses else 0
         latest_mean = statistics.fmean(uses[-_LATEST_CASES:]) if uses else 0
         for case in started:

@@ -18,7 +18,6 @@ from lanemeter.reports.formatting import (
     dollars,
     show_balance,
     show_figure,
-    show_score,
     timestamp,
 )
 from lanemeter.reports.options import (
@@ -29,7 +28,14 @@ from lanemeter.reports.options import (
     check_solved_at,
     parse_span,
 )
-from lanemeter.reports.scores import ScoreRecord, Scores, read_scores, scores_of
+from lanemeter.reports.scores import (
+    ScoreRecord,
+    Scores,
+    cost_per_solved,
+    read_scores,
+    scores_of,
+    show_headline,
+)
 from lanemeter.reports.tally import Figure, Tally, lane_tallies, total_of
 
 _CSV_COLUMNS = (
@@ -66,7 +72,7 @@ class Run(NamedTuple):
 
     @property
     def cost_per_solved(self) -> Figure:
-        return self.total.cost_per(self.scores.solved)
+        return cost_per_solved(self.total, self.scores)
 
 
 def list_runs(
@@ -167,7 +173,7 @@ def _cells(run: Run) -> dict[str, str]:
     if run.total.cost.known != 0:
         cells["Per solved"] = show_figure(run.cost_per_solved)
     if scores.scored:
-        cells["Score"] = show_score(scores.mean)
+        cells["Score"] = show_headline(scores)
         if not scores.is_complete:
             cells["Score"] += " partial"  # the next column has the number of cases
         cells["Solved"] = f"{scores.solved:,}/{scores.scored:,}"

@@ -1,7 +1,8 @@
 """Sums of calls that never pass an unknown off as zero."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from lanemeter.budgets.limits import LaneBalances
@@ -152,6 +153,11 @@ class Tally:
             self.estimated_nanousd = (self.estimated_nanousd or 0) + other.estimated_nanousd
         self._add_tokens(other)
 
+    def without(self, part: "Tally") -> "Tally":
+        """Return the figures of these calls, less those of some of them."""
+        pairs = zip(astuple(self), astuple(part), strict=True)
+        return Tally(*(whole and whole - (some or 0) for whole, some in pairs))
+
     @property
     def unknown(self) -> int:
         """How many calls have no cost, or none yet."""
@@ -161,7 +167,7 @@ class Tally:
     def cost(self) -> Figure:
         return Figure.of(self.known_nanousd, is_exact=not (self.unknown or self.bypassed))
 
-    def cost_per(self, count: int) -> Figure:
+    def cost_per(self, count: float) -> Figure:
         """Return the cost of each of `count` cases.
 
         Cases that were solved with no call seen were not free: their calls went elsewhere.
@@ -192,6 +198,15 @@ def total_of(parts: Iterable[Tally]) -> Tally:
     for part in parts:
         total.merge(part)
     return total
+
+
+def lanes_of(parts: Iterable[Mapping[str, Tally]]) -> dict[str, Tally]:
+    """Add up several sets of tallies, lane by lane."""
+    lanes: dict[str, Tally] = defaultdict(Tally)
+    for part in parts:
+        for lane, tally in part.items():
+            lanes[lane].merge(tally)
+    return {lane: lanes[lane] for lane in sorted(lanes, key=lane_order)}
 
 
 def tally_of(calls: Iterable[Call]) -> Tally:

@@ -1,21 +1,16 @@
-"""Score against cost, for runs or arms, and which of them no other beats on both.
+"""Score against cost, for runs or arms, and which of them no other beats on both."""
 
-Only the page asks this question.
-"""
-
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lanemeter.reports.cases import Cases
-from lanemeter.reports.compare import Side
-from lanemeter.reports.scores import Scores, scores_of
+from lanemeter.reports.scores import Scores
 from lanemeter.reports.tally import Figure, Tally
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One run, or one value of a tag, with its score and its cost per case."""
+    """One run, arm or value of a tag, with its score and its cost per case."""
 
     name: str
     scores: Scores
@@ -49,7 +44,7 @@ def candidate_of(
     for case in cases:
         if case.is_uninterrupted:
             uninterrupted += 1
-            _merge_lane(tally, case.lanes, lane)
+            _merge_lane(tally, case.last_attempt, lane)
     nanousd_per_case = tally.known_nanousd / max(uninterrupted, 1)
 
     without_case = Tally()
@@ -71,25 +66,23 @@ def candidate_of(
     )
 
 
-def _merge_lane(total: Tally, lanes: dict[str, Tally], lane: str | None) -> None:
+def _merge_lane(total: Tally, lanes: Mapping[str, Tally], lane: str | None) -> None:
     for name, tally in lanes.items():
         if lane in (None, name):
             total.merge(tally)
 
 
-def arm_scores(arm: Side) -> Scores:
-    scores = [case.score for case in arm.cases if case.score is not None]
-    return scores_of(Counter(scores), is_complete=arm.score_is_complete)
-
-
 def best_tradeoffs(candidates: Iterable[Candidate]) -> Sequence[Candidate]:
     """Return those that no other beats, cheapest first. Only exact costs and scores take part."""
     exact = [each for each in candidates if each.is_plotted and each.is_exact]
-    best = [each for each in exact if not any(_beats(other, each) for other in exact)]
+    best = [each for each in exact if not any(beats(other, each) for other in exact)]
     return sorted(best, key=lambda each: each.cost_and_score)
 
 
-def _beats(one: Candidate, other: Candidate) -> bool:
+def beats(one: Candidate, other: Candidate) -> bool:
+    """Return whether one is better in cost or score, and no worse in the other, on exact costs."""
+    if not all(each.is_plotted and each.cost_per_case.is_exact for each in (one, other)):
+        return False
     cost, score = one.cost_and_score
     other_cost, other_score = other.cost_and_score
     return (

@@ -184,6 +184,8 @@ class CallHandler:
             lane=destination.lane,
             run=tags.run,
             case=tags.case,
+            arm=tags.arm,
+            attempt=tags.attempt,
             tags=tags.custom,
             key_name=tags.key.name if tags.key else None,
             provider=destination.upstream.name,

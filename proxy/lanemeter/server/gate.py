@@ -150,10 +150,10 @@ class Gate:
         """Have an ended call's row committed, without waiting for that."""
         self._add_settlement(_Settlement(call))
 
-    def note_ending(self, run: str, case: str) -> None:
+    def note_ending(self, case: Bucket) -> None:
         """Note that the ledger has a new report on a case, which other cases may be waiting for."""
-        self._scheduler.cases.note_change(run, case)
-        self._queues.wake_for_cases({run})
+        self._scheduler.cases.note_change(case)
+        self._queues.wake_for_cases({case.run})
         if self._queues.woken:
             self._has_work.set()
 

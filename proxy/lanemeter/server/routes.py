@@ -8,9 +8,11 @@ from typing import Annotated, TypeVar
 import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from lanemeter.apis.registry import INFERENCE_PATHS
-from lanemeter.cases import CaseReport, Ended
+from lanemeter.budgets.balances import Bucket
+from lanemeter.cases import CaseReport, Ended, implied_arm
 from lanemeter.config.settings import Key
 from lanemeter.errors import UserError
 from lanemeter.ledger.database import LedgerError
@@ -21,7 +23,7 @@ from lanemeter.server.gate import Gate
 from lanemeter.server.rejections import Rejection
 from lanemeter.server.tagging import RequestTarget, checked_id, pinned
 from lanemeter.state import HarnessResume, ProxyState
-from lanemeter_client.names import case_name
+from lanemeter_client.names import arm_name, case_name, trial_name
 
 # Browsers and crawlers ask every host for these files. Such requests must not reach a provider.
 _BROWSER_FILES = (
@@ -48,8 +50,11 @@ Score = Annotated[float, Meta(ge=-1e100, le=1e100)]
 class _CaseBody(Struct, forbid_unknown_fields=True):
     case: str | int
     run: str | None = None
+    arm: str | int | None = None
+    trial: Annotated[int, Meta(ge=0, le=999_999)] | None = None
     ended: Ended | None = None
     score: Score | bool | None = None
+    scores: Annotated[dict[str, Score | bool], Meta(max_length=1000)] = {}
 
 
 class _RunBody(Struct, forbid_unknown_fields=True):
@@ -146,22 +151,41 @@ class OwnRoutes:
         return web.Response(status=204)
 
     async def _record_case(self, document: bytes, run_in_path: str | None, key: Key | None) -> None:
-        expected = 'run, case, and ended ("finished" or "error"), score (a finite number) or both'
+        expected = (
+            'run, case, and any of ended ("finished" or "error"), score (a finite number) '
+            "and scores (numbers by name)"
+        )
         posted = _decode(document, _CaseBody, expected)
-        if posted.ended is None and posted.score is None:
-            raise _invalid("Give ended, score or both.")
+        if posted.ended is None and posted.score is None and not posted.scores:
+            raise _invalid("Give ended, score or scores.")
         if not str(posted.case).strip():
             raise _invalid("The case has no name.")
+        case = posted.case if posted.trial is None else trial_name(posted.case, posted.trial)
         report = CaseReport(
             run=await self._known_run(posted.run or run_in_path, key),
-            case=case_name(posted.case),
+            case=case_name(case),
+            arm=arm_name(posted.arm),
             at_us=now_us(),
             ended=posted.ended,
             score=None if posted.score is None else float(posted.score),
+            scores={case_name(name): float(score) for name, score in posted.scores.items()},
         )
-        await self.ledger.record_cases([report])
-        if report.ended:
-            self.gate.note_ending(report.run, report.case)
+        reports = [report] if report.arm else await self._in_arms(report)
+        await self.ledger.record_cases(reports)
+        for each in reports if report.ended else ():
+            self.gate.note_ending(Bucket("case", each.run, each.case, arm=each.arm))
+
+    async def _in_arms(self, report: CaseReport) -> list[CaseReport]:
+        """Give a report that names no arm to the arm that its id ran in.
+
+        If there are several, each has ended, but the scores can be given to none of them.
+        """
+        lanes_by_arm = await self.ledger.lanes_by_arm(report.run, report.case)
+        arm = implied_arm(lanes_by_arm)
+        if arm or "" in lanes_by_arm or not lanes_by_arm:
+            return [replace(report, arm=arm)]
+        endings = [replace(report, arm=each, score=None, scores={}) for each in lanes_by_arm]
+        return [*endings, replace(report, ended=None)]
 
     async def _record_run(self, document: bytes, run_in_path: str | None, key: Key | None) -> None:
         expected = "run, and cases (a count), bypassed (counts by host) or both"

@@ -1,4 +1,4 @@
-"""Works out a request's lane, run, case, provider and tags.
+"""Works out a request's lane, run, case, arm, provider and tags.
 
 The lane is the first of these that applies: the request's own header or path, the harness's role, a
 rule for the model, and the proxy's default. An access key that is pinned to a lane overrides them
@@ -15,15 +15,16 @@ from urllib.parse import unquote
 from msgspec import Struct
 from multidict import MultiDict, MultiMapping
 
-from lanemeter.calls import UNTAGGED, lane_name
+from lanemeter.calls import ARM_TAG, UNTAGGED, lane_name
 from lanemeter.config.providers import PROVIDER_ALIASES
 from lanemeter.config.settings import Config, Key
 from lanemeter.server.rejections import Rejection
-from lanemeter_client.names import MAX_NAME_CHARACTERS, case_name
+from lanemeter_client.names import MAX_NAME_CHARACTERS, case_name, sample_and_trial
 
 MAX_TAGS = 16
 
 _PAIR = re.compile(r"/+(lane|run|case|via|key)/([^/]*)")
+_ATTEMPT = re.compile(r"[0-9]{1,18}")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _TRACEPARENT = re.compile(
     r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-[0-9a-f]{2}(?:-.*)?"
@@ -62,6 +63,8 @@ class RequestTags(Struct, frozen=True):
     has_role: bool  # its harness gave it a role, which need not be a lane
     run: str | None
     case: str | None
+    arm: str
+    attempt: int
     providers: tuple[str, ...]  # several, if they share the address that the request was meant for
     custom: dict[str, str]  # X-Eval-Tags, and the tags that the proxy adds
 
@@ -96,12 +99,19 @@ class Tagger:
         if self._run and run and run != self._run:
             custom["client_run"] = run
 
+        # The client sends the case's own arm apart, so that a tag inside the case cannot split it.
+        arm = checked_id("arm", headers.get("X-Lanemeter-Arm")) or custom.get(ARM_TAG, "")
+        if arm:
+            custom.setdefault(ARM_TAG, arm)
+
         return RequestTags(
             key=key,
             lane=lane,
             has_role=bool(role),
             run=self._run or run,
             case=self._case(headers, pairs),
+            arm=arm,
+            attempt=_attempt(headers.get("X-Lanemeter-Attempt")),
             providers=_named_providers(headers.get("X-Eval-Provider") or pairs.get("via")),
             custom=custom,
         )
@@ -224,7 +234,7 @@ def checked_id(what: str, text: str | None) -> str | None:
     if not text:
         return None
     text = text.strip()
-    if len(text) > MAX_NAME_CHARACTERS:
+    if len(text) > MAX_NAME_CHARACTERS and len(sample_and_trial(text)[0]) > MAX_NAME_CHARACTERS:
         raise Rejection(
             400, "invalid_tag", f"The {what} is longer than {MAX_NAME_CHARACTERS} characters."
         )
@@ -257,6 +267,14 @@ def _parse_tags(lines: list[str]) -> dict[str, str]:
     if len(tags) > MAX_TAGS:
         raise Rejection(400, "invalid_tag", f"X-Eval-Tags takes at most {MAX_TAGS} tags.")
     return tags
+
+
+def _attempt(text: str | None) -> int:
+    if text is None:
+        return 0
+    if not _ATTEMPT.fullmatch(text):
+        raise Rejection(400, "invalid_tag", "X-Lanemeter-Attempt takes a whole number.")
+    return int(text)
 
 
 def _named_providers(text: str | None) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The views that set runs or arms against each other: all on one plot, and any two side by side."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,13 +10,14 @@ from lanemeter.ledger.database import LedgerError
 from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.selection import Selection
 from lanemeter.reports import compare
-from lanemeter.reports.compare import Comparison, Pair, read_arms
+from lanemeter.reports.compare import Comparison, Pair
 from lanemeter.reports.context import Context, UnknownRun, select
 from lanemeter.reports.intervals import IntervalRecord, excludes_zero
 from lanemeter.reports.overview import read_overview
 from lanemeter.reports.runs import newest_runs
-from lanemeter.reports.scores import Scores, score_label
-from lanemeter.reports.tradeoffs import Candidate, arm_scores, best_tradeoffs, candidate_of
+from lanemeter.reports.scores import Scores, by_sample, score_label, scores_of
+from lanemeter.reports.sides import Side, read_tag_values
+from lanemeter.reports.tradeoffs import Candidate, best_tradeoffs, candidate_of
 from lanemeter.text import plural
 from lanemeter.web.plots import LaneColours, score_plot
 from lanemeter.web.rendering import PageRequest, address, render
@@ -90,12 +92,12 @@ def _read_candidates(
             tags.update(call.tags)
 
     if tag and runs:
-        arms = read_arms(context, tag, Selection(runs=tuple(runs)), observers=[note_tags])
+        arms = read_tag_values(context, tag, Selection(runs=tuple(runs)), observers=[note_tags])
         candidates = [
-            candidate_of(value, arm.cases, lane, arm_scores(arm), arm.bypassed)
+            candidate_of(value, arm.cases, lane, _scores_of(arm), arm.bypassed)
             for value, arm in arms.items()
         ]
-        ids = [case_id for arm in arms.values() for case_id in arm.cases.by_id]
+        ids = [case_id for arm in arms.values() for case_id in arm.cases.by_key]
         return _Candidates(candidates, sorted(tags), arms_share_cases=len(set(ids)) < len(ids))
 
     candidates = []
@@ -104,6 +106,11 @@ def _read_candidates(
         bypassed = overview.totals.total.bypassed
         candidates.append(candidate_of(run, overview.cases, lane, scores, bypassed))
     return _Candidates(candidates, sorted(tags))
+
+
+def _scores_of(side: Side) -> Scores:
+    samples = by_sample((case.sample, case.score) for case in side.trials)
+    return scores_of(Counter(samples.values()), is_complete=side.score_is_complete)
 
 
 def _best_score_first(candidate: Candidate) -> tuple[bool, float, int]:

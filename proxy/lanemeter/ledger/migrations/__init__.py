@@ -68,6 +68,7 @@ async def run_script(session: Session, dialect: Dialect, script: str) -> None:
     script = script.replace("{bytewise}", dialect.bytewise)
     script = script.replace("{clustered}", dialect.clustered)
     script = script.replace("{tab}", "\t")
+    script = script.replace("{tag_arm}", dialect.tag.format("'arm'"))
     for statement in script.split(";\n"):
         if statement.strip():
             await session.fetch(statement)
@@ -91,7 +92,7 @@ async def to_format_2(session: Session, dialect: Dialect) -> None:
 
 
 async def to_format_3(session: Session, dialect: Dialect) -> None:
-    await run_script(session, dialect, _script("0003_case_starts_and_paces.sql"))
+    await run_script(session, dialect, _script("0003_arms_and_paces.sql"))
 
 
 async def _histories_of_format_1(session: Session) -> list[tuple[str, str]]:

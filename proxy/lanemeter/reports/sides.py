@@ -1,0 +1,247 @@
+"""The two sides of a comparison: how each is read, and which of their cases are matched.
+
+Cases are matched by sample. Where a side has several arms, they are matched by arm too.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+from lanemeter.calls import ARM_TAG
+from lanemeter.cases import TrialScores
+from lanemeter.errors import UserError
+from lanemeter.ledger.reader import LedgerReader
+from lanemeter.ledger.selection import CallRow, Selection
+from lanemeter.reports.cases import Case, Cases, close_cases
+from lanemeter.reports.context import Context, Observer
+from lanemeter.reports.formatting import show_arm
+from lanemeter.reports.scores import read_scores, whole_arms
+from lanemeter.reports.tally import TOKEN_FIELDS, Tally
+from lanemeter.text import some_of
+
+
+class Side:
+    """The calls of one run, of one arm in it, or of one value of a tag."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.cases = Cases()
+        self.bypassed = 0  # requests in its runs
+        self.score_is_complete = True  # in each of its runs
+        self._models: set[tuple[str, str, str]] = set()  # with their arms and lanes
+        self._runs: set[str | None] = set()
+
+    def add(self, rows: Sequence[CallRow]) -> None:
+        self.cases.add(rows)
+        for kind in {row.kind for row in rows}:
+            self._runs.add(kind.run)
+            if kind.outcome == "ok" and kind.model:
+                self._models.add((kind.arm, kind.lane, kind.model))
+
+    def keep_arm(self, arm: str) -> None:
+        """Narrow the closed cases to one arm."""
+        arms = self.cases.by_arm()
+        if arm not in arms:
+            known = some_of([show_arm(name) for name in arms])
+            raise UserError(f"{self.name} has no arm {arm!r}. Its arms: {known}.")
+        if len(arms) > 1:
+            self._models = {each for each in self._models if each[0] == arm}
+        self.cases = arms[arm]
+        self.name = f"{self.name} [{arm}]"
+
+    def read_coverage(self, ledger: LedgerReader) -> None:
+        """Read whether its score and its cost are complete, once its cases are final."""
+        runs = [run for run in self._runs if run]
+        for run, scores in read_scores(ledger, runs).items():
+            if not scores.is_complete and not whole_arms(ledger, run).issuperset(self.arms or [""]):
+                self.score_is_complete = False
+        bypassed = ledger.bypassed()
+        self.bypassed = sum(bypassed.get(run or "", 0) for run in self._runs)
+
+    @cached_property
+    def trials(self) -> list[Case]:
+        """Its cases, with the scored ones that made no call, where a call may stand for them.
+
+        That is so if the sample made calls, or if no call has a case id. Any other was answered
+        from a cache or elsewhere, and would look free.
+        """
+        called = {(case.run, case.arm, case.sample) for case in self.cases}
+        uncalled = [
+            case
+            for case in self.cases.uncalled
+            if not called or (case.run, case.arm, case.sample) in called
+        ]
+        return [*self.cases, *uncalled]
+
+    @cached_property
+    def arms(self) -> set[str]:
+        return {case.arm for case in self.trials}
+
+    @property
+    def has_several_arms(self) -> bool:
+        """Whether one of its runs has. Runs that differ only in their one arm's name do not."""
+        arms = {(case.run, case.arm) for case in self.trials}
+        return len(arms) > len({run for run, _ in arms})
+
+    def models(self, lane: str) -> list[str]:
+        return sorted({model for _, own_lane, model in self._models if own_lane == lane})
+
+    def has_cost_without_case(self, lane: str | None) -> bool:
+        return any(
+            tally.known_nanousd
+            for name, tally in self.cases.without_case.items()
+            if lane in (None, name)
+        )
+
+
+def read_run(context: Context, selection: Selection, arm: str | None = None) -> Side:
+    """Return the side that is a whole run, or one arm of it."""
+    side = Side(selection.run or "")
+    for rows in context.ledger.call_rows(replace(selection, lane=None)):
+        side.add(rows)
+    close_cases(context.ledger, side.cases, selection)
+    if arm is not None:
+        side.keep_arm(arm)
+    side.read_coverage(context.ledger)
+    return side
+
+
+def read_tag_values(
+    context: Context, tag: str, selection: Selection, observers: Sequence[Observer] = ()
+) -> dict[str, Side]:
+    """Return the calls that carry a tag, by its value. Observers are shown the other calls too."""
+    sides: dict[str, Side] = {}
+    for call in context.ledger.calls(replace(selection, lane=None)):
+        for observe in observers:
+            observe(call)
+        value = call.tags.get(tag)
+        if value is None:
+            continue
+        if value not in sides:
+            sides[value] = Side(f"{tag}={value}")
+        sides[value].add([CallRow.of(call)])
+    for value, side in sides.items():
+        close_cases(context.ledger, side.cases, selection)
+        # The run's other scored cases seem uncalled too. Only an arm shows whose they are.
+        uncalled = side.cases.uncalled
+        side.cases.uncalled = [case for case in uncalled if (tag, value) == (ARM_TAG, case.arm)]
+        side.read_coverage(context.ledger)
+    return sides
+
+
+# Matching
+
+
+class SampleKey(NamedTuple):
+    sample: str
+    arm: str  # "" unless cases are matched by arm
+
+
+class Half:
+    """One side's part of a match."""
+
+    def __init__(self, side: Side, *, by_arm: bool) -> None:
+        self.side = side
+        self.name = side.name
+        self.all: dict[SampleKey, list[Case]] = defaultdict(list)
+        self.uninterrupted: dict[SampleKey, list[Case]] = defaultdict(list)
+        for case in side.trials:
+            key = SampleKey(case.sample, case.arm if by_arm else "")
+            self.all[key].append(case)
+            if case.is_uninterrupted:
+                self.uninterrupted[key].append(case)
+
+    def cut_short(self, other: "Half") -> dict[SampleKey, list[Case]]:
+        """Return the cases that are not uninterrupted, in the samples that both sides have."""
+        return {
+            key: [case for case in self.all[key] if not case.is_uninterrupted]
+            for key in sorted(self.all.keys() & other.all.keys())
+            if len(self.all[key]) > len(self.uninterrupted.get(key, ()))
+        }
+
+    def compared(self, keys: Iterable[SampleKey]) -> list[Case]:
+        return [case for key in keys for case in self.uninterrupted[key]]
+
+    def scores(self, key: SampleKey, name: str | None) -> TrialScores:
+        scores = (case.score_named(name) for case in self.uninterrupted[key])
+        return tuple(score for score in scores if score is not None)
+
+
+class Match:
+    """The samples that have an uninterrupted trial on both sides.
+
+    A sample's cost is the mean of its trials, times as many trials as both sides have.
+    """
+
+    def __init__(self, a: Side, b: Side) -> None:
+        self.by_arm = a.has_several_arms or b.has_several_arms
+        self.a = Half(a, by_arm=self.by_arm)
+        self.b = Half(b, by_arm=self.by_arm)
+        self.trials = {
+            key: min(len({case.name for case in half.uninterrupted[key]}) for half in self.halves)
+            for key in sorted(self.a.uninterrupted.keys() & self.b.uninterrupted.keys())
+        }
+
+    @property
+    def halves(self) -> tuple[Half, Half]:
+        return self.a, self.b
+
+    @property
+    def cases(self) -> int:
+        return sum(self.trials.values())
+
+    @property
+    def samples(self) -> int:
+        return len({key.sample for key in self.trials})
+
+    @property
+    def left_out(self) -> int:
+        """How many samples that either side has are not compared."""
+        return len({key.sample for half in self.halves for key in half.all}) - self.samples
+
+    @property
+    def shares_cases(self) -> bool:
+        """Whether one case has calls on both sides, so that its score belongs to neither."""
+        a, b = self.a.side, self.b.side
+        return a.name != b.name and not a.cases.by_key.keys().isdisjoint(b.cases.by_key)
+
+    def lanes(self, half: Half) -> dict[str, Tally]:
+        """Return what the matched samples use on one side, by lane, without what was redone.
+
+        The calls with no case id count in proportion.
+        """
+        weighted: dict[tuple[str, Fraction], Tally] = defaultdict(Tally)
+        for key, trials in self.trials.items():
+            weight = Fraction(trials, len(half.uninterrupted[key]))
+            for case in half.uninterrupted[key]:
+                for lane, tally in case.last_attempt.items():
+                    weighted[lane, weight].merge(tally)
+        share = Fraction(self.cases, len(half.side.trials)) if self.trials else Fraction(1)
+        for lane, tally in half.side.cases.without_case.items():
+            weighted[lane, share].merge(tally)
+        lanes: dict[str, Tally] = defaultdict(Tally)
+        for (lane, weight), tally in weighted.items():
+            lanes[lane].merge(_scaled(tally, weight))
+        return lanes
+
+    def costs(self, half: Half, lane: str | None) -> list[float]:
+        """Return each sample's cost on one side, in one lane or in all."""
+        costs: dict[str, float] = defaultdict(float)
+        for key, trials in self.trials.items():
+            each = [case.last_nanousd(lane) for case in half.uninterrupted[key]]
+            costs[key.sample] += trials * statistics.fmean(each)
+        return list(costs.values())
+
+
+def _scaled(tally: Tally, weight: Fraction) -> Tally:
+    """Weigh a tally. Nothing rounds away to zero, and the counts of unknowns are not scaled."""
+    scaled = {}
+    for name in ("calls", "failed", "known_nanousd", *TOKEN_FIELDS):
+        amount = getattr(tally, name)
+        if amount:
+            scaled[name] = max(1, round(amount * weight))
+    return replace(tally, **scaled)
