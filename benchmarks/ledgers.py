@@ -49,6 +49,9 @@ def to_format_2(path):
         database.executescript("""
             DROP TABLE case_starts;
             DROP TABLE paces;
+            DROP TABLE named_scores;
+            ALTER TABLE calls DROP arm;
+            ALTER TABLE calls DROP attempt;
             DROP INDEX calls_unanswered;
             DELETE FROM lanemeter_version WHERE version > 2;
         """)

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from benchmarks.simulations import Shape, gamma, lognormal, rare_giants
 from lanemeter.budgets.admission import Admit, Rules, Wait, WaitQueue
-from lanemeter.budgets.balances import TOTAL, Balance
+from lanemeter.budgets.balances import TOTAL, Balance, Bucket
 from lanemeter.budgets.limits import Budget, CaseRecord, Snapshot
 from lanemeter.budgets.whole_cases import CasePosition, RunCases
 from lanemeter.calls import Call, RequestEstimate
@@ -48,6 +48,10 @@ class Case:
     costs: deque[int]  # of the calls that it has yet to make
     balance: Balance = field(default_factory=Balance)
     started_us: int | None = None
+
+    @property
+    def bucket(self) -> Bucket:
+        return Bucket("case", None, self.name)
 
 
 class Sweep:
@@ -107,7 +111,7 @@ class Sweep:
         if position.is_new:
             case.started_us = now_us
             self.started.append(case)
-            self._cases.start(case.name, now_us, before={})
+            self._cases.start(case.bucket, now_us, before={})
         self.spent.held_nanousd += case.costs[0]
         return True
 
@@ -118,7 +122,7 @@ class Sweep:
         self.spent.add(paid)
         report = None if case.costs else CaseReport("", case.name, now_us, "finished")
         record = CaseRecord({"agent": case.balance}, case.started_us, report)
-        self._cases.observe(case.name, record, now_us, is_waiting=False)
+        self._cases.observe(case.bucket, record, now_us, is_waiting=False)
         if report:
             self._taken.remove(case)
 

@@ -22,7 +22,6 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from lanemeter.calls import Call
-from lanemeter.cases import show_case
 from lanemeter.config.providers import Provider
 from lanemeter.money import NANO
 from lanemeter_client.names import sample_and_trial
@@ -264,7 +263,7 @@ def _attributes(call: Call, shared: _Shared) -> dict[str, Value]:
     attributes: Attributes = {
         "gen_ai.operation.name": shared.operation_of(call.api),
         "gen_ai.provider.name": call.provider,
-        "gen_ai.conversation.id": call.case and show_case(call.case, call.arm),
+        "gen_ai.conversation.id": call.case,
         "gen_ai.request.model": call.request_model,
         "gen_ai.request.max_tokens": call.output_cap,
         "gen_ai.response.id": call.response_id,

@@ -40,7 +40,7 @@ def among(budget, finished=(), running=(), *, lane="agent", older=None, by_clien
     for number, cost in enumerate([*running, *finished]):
         report = CaseReport("r", "", 10**6, "finished") if number >= len(running) else None
         lanes = {lane: Balance(cost_nanousd=cost, calls=1, last_us=1)}
-        cases.observe(f"other {number}", CaseRecord(lanes, number, report), 1, is_waiting=True)
+        cases.observe(Bucket("case", "r", f"other {number}"), CaseRecord(lanes, number, report), 1, is_waiting=True)
     return CasePosition(cases, is_new=older is None, started_us=older or 0, by_client=by_client)
 
 

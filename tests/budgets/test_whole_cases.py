@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import whole_cases
 from benchmarks.simulations import lognormal, rare_giants
-from lanemeter.budgets.balances import Balance
+from lanemeter.budgets.balances import Balance, Bucket
 from lanemeter.budgets.limits import Budget, CaseRecord
 from lanemeter.budgets.whole_cases import MAX_STOPPED_CASES, CaseForecast, CaseUsage, RunCases, starts_anew
 from lanemeter.calls import SECOND_US
@@ -24,8 +24,12 @@ def record(cost=7, started=1, last=100, ended=None, ended_at=101, **balance):
     return CaseRecord({"agent": Balance(cost_nanousd=cost, calls=1, last_us=us(last), **balance)}, us(started), report)
 
 
+def named(case):
+    return Bucket("case", "r", case)
+
+
 def observe(cases, case, stored, now=101, is_waiting=False):
-    cases.observe(case, stored, us(now), is_waiting=is_waiting)
+    cases.observe(named(case), stored, us(now), is_waiting=is_waiting)
 
 
 def totals(cases):
@@ -63,7 +67,7 @@ def test_a_case_runs_until_it_is_reported_or_falls_quiet(stored, options, expect
 def test_a_case_that_is_scored_along_the_way_keeps_its_money():
     cases = RunCases([CAP])
     observe(cases, "c", record()._replace(report=CaseReport("r", "c", us(101), score=0.5)))
-    assert list(cases.running) == ["c"]
+    assert list(cases.running) == [named("c")]
 
 
 def test_where_endings_are_reported_a_quiet_case_keeps_no_money_and_is_no_guide():
@@ -104,14 +108,14 @@ def test_a_second_attempt_counts_from_where_the_first_stopped():
     cases = RunCases([CAP])
     first = record(ended="finished")
     observe(cases, "c", first)
-    cases.start("c", us(102), before=first.lanes)
+    cases.start(named("c"), us(102), before=first.lanes)
     observe(cases, "c", record(cost=10, started=102, last=103, ended="finished"), now=103)
     assert totals(cases) == (7, 3)
 
 
 def test_a_start_that_was_never_committed_is_taken_back():
     cases = RunCases([CAP])
-    cases.start("c", us(100), before={})
+    cases.start(named("c"), us(100), before={})
     observe(cases, "c", CaseRecord({}))
     assert list(cases.running) == []
 
@@ -120,11 +124,11 @@ def test_a_case_that_is_set_aside_comes_back_with_its_age_when_it_calls():
     cases = RunCases([CAP])
     for started, case in ((3, "young"), (1, "old"), (2, "middle")):
         observe(cases, case, record(started=started))
-    cases.set_aside("old")
+    cases.set_aside(named("old"))
     observe(cases, "old", record())
-    assert cases.older_than("young", us(3)) == 1
-    cases.go_on("old", us(1))
-    assert [cases.older_than("old", us(1)), cases.older_than("young", us(3))] == [0, 2]
+    assert cases.older_than(named("young"), us(3)) == 1
+    cases.go_on(named("old"), us(1))
+    assert [cases.older_than(named("old"), us(1)), cases.older_than(named("young"), us(3))] == [0, 2]
 
 
 def test_only_the_latest_finished_cases_are_remembered():
@@ -156,8 +160,8 @@ def test_a_deadlock_is_a_last_call_that_another_cases_replaced_at_once(
     if other:
         observe(cases, "other", other)
     cases.note_waiter(us(waiter_at))
-    cases.break_deadlock(us(now), lambda case: case in waiting)
-    assert list(cases.running) == ([] if is_deadlock else ["c"])
+    cases.break_deadlock(us(now), lambda case: case.case in waiting)
+    assert list(cases.running) == ([] if is_deadlock else [named("c")])
 
 
 def test_once_deadlocks_are_usual_a_silent_case_is_a_guide():

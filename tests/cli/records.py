@@ -14,9 +14,9 @@ def record(case, lane="agent", cents=10, inputs=100, **changes):
     return Call(**ids, provider="openai", api="chat", **fields | changes)
 
 
-def refusal(case, lane="agent", reason="budget_exceeded"):
+def refusal(case, lane="agent", reason="budget_exceeded", **changes):
     unspent = {"cost_basis": "unbilled", "measured": False, "usage": Usage(), "duration_ms": None}
-    return record(case, lane, 0, outcome="refused", reason=reason, budget="cap", **unspent)
+    return record(case, lane, 0, outcome="refused", reason=reason, budget="cap", **unspent | changes)
 
 
 def unpriced(case, lane="agent"):

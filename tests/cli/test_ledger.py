@@ -29,7 +29,7 @@ async def test_a_copy_carries_every_table_and_can_be_repeated_in_both_directions
         await ledger.round("a").commit(starts_us={Bucket("case", "r", "c"): 1})
         await ledger.top_up(LimitKey("cap", TOTAL, "usd"), 5)
         await ledger.claim_alerts(["alert"])
-        await ledger.record_cases([CaseReport("r", "c", 1, "finished", 0.5)])
+        await ledger.record_cases([CaseReport("r", "c", 1, "finished", 0.5, scores={"f1": 0.25})])
         await ledger.record_run("r", expected_cases=3, bypassed={"host": 2})
         await ledger.note_file("p", "file", "{}")
         assert (await site.cli("ledger", "copy", ledger_url, backup_path))[1].startswith("Copied 2 of 2 calls")
@@ -44,7 +44,9 @@ async def test_a_copy_carries_every_table_and_can_be_repeated_in_both_directions
             assert await backup.copy_to(ledger) == (3, 1)
         assert await contents(backup_path) == await contents(ledger_url)
         assert (ledger.reader.run_counts("r")).bypassed == {"host": 3}
-        assert ledger.reader.case_reports("r") == [CaseReport("r", "c", 2, "finished", 1.0, ended_us=1)]
+        assert ledger.reader.case_reports("r") == [
+            CaseReport("r", "c", 2, "finished", 1.0, ended_us=1, scores={"f1": 0.25})
+        ]
 
 
 async def test_a_ledger_of_format_1_is_copied_whole(site, ledger_url):

@@ -34,6 +34,39 @@ def test_a_call_names_the_cases_around_it_unless_its_case_is_the_callers_own(pyt
     assert sent == {"/inner": "a%2F%C3%A9/b", "/own": None, "/outer": "a%2F%C3%A9", "/after": None}
 
 
+def test_a_case_has_its_own_arm_or_that_of_a_tag_in_or_around_it(python, proxy):
+    script = """
+        with case("issue#7", arm="a,b", trial=1), tags(arm="ignored"):
+            call("/own")
+            score(0.5, name="f1")
+        with tags(arm="around"), case("x" * 256, trial=2):
+            call("/around")
+        with case("inside"):
+            with tags(arm="a"):
+                call("/inside")
+            call("/after")
+            score(1)
+        with case("both"):
+            for arm in "ab":
+                with tags(arm=arm):
+                    score(arm == "a")
+    """
+    python(script)
+    sent = {call.path: call.headers["x-lanemeter-arm"] for call in proxy.calls}
+    assert sent == {"/own": "a;b", "/around": "around", "/inside": "a", "/after": "a"}
+    assert [list(report.values())[1:] for report in proxy.reports] == [
+        ["issue#7#1", "a;b", {"f1": 0.5}],
+        ["issue#7#1", "a;b", "finished"],
+        ["x" * 256 + "#2", "around", "finished"],
+        ["inside", "a", 1],
+        ["inside", "a", "finished"],
+        ["both", "a", 1],
+        ["both", "b", 0],
+        ["both", "a", "finished"],
+        ["both", "b", "finished"],
+    ]
+
+
 def test_endings_and_scores_are_reported_from_threads_and_event_loops(python, proxy):
     script = """
         import asyncio, contextlib, fractions

@@ -18,7 +18,7 @@ CREATE TABLE balances (
     last_us BIGINT NOT NULL,
     PRIMARY KEY (bucket, lane)
 ) WITHOUT ROWID;
-INSERT INTO "balances" VALUES('case:r3	c1','agent',100000000,0,110,1,0,0,0,0,0,0,1798617837077180);
+INSERT INTO "balances" VALUES('case:r3	c1	small','agent',100000000,0,110,1,0,0,0,0,0,0,1798617837077180);
 INSERT INTO "balances" VALUES('day:2026-12-30','agent',100000000,0,110,1,0,0,0,0,0,0,1798617837077180);
 INSERT INTO "balances" VALUES('hour:2026-12-30T08','agent',100000000,0,110,1,0,0,0,0,0,0,1798617837077180);
 INSERT INTO "balances" VALUES('month:2026-12','agent',100000000,0,110,1,0,0,0,0,0,0,1798617837077180);
@@ -88,25 +88,27 @@ CREATE TABLE calls (
     reasoning_tokens BIGINT,
     reported_nanousd BIGINT,
     usage_details TEXT
-, worst_nanousd BIGINT, worst_tokens BIGINT);
-INSERT INTO "calls" VALUES('0663d55943f8664a6f4eab0e9d3ecc',1798617837074534,'agent','r3','c1',NULL,'openai','chat','m','m','metered',100,0,0,'04faa7520f06a709','ok',NULL,NULL,200,1,1,'configured',100000000,'[[prices]]: m',NULL,NULL,100000000,378,0,0.097,2.61,2.646,'c-1','stop','eb49ee4863080bb28f508485f2301f4b',NULL,'{"prompt_tokens":10,"completion_tokens":100,"total_tokens":110}',NULL,10,NULL,NULL,100,NULL,NULL,NULL,NULL,NULL);
+, worst_nanousd BIGINT, worst_tokens BIGINT, arm TEXT NOT NULL DEFAULT '', attempt BIGINT NOT NULL DEFAULT 0);
+INSERT INTO "calls" VALUES('0663d55943f8664a6f4eab0e9d3ecc',1798617837074534,'agent','r3','c1',NULL,'openai','chat','m','m','metered',100,0,0,'04faa7520f06a709','ok',NULL,NULL,200,1,1,'configured',100000000,'[[prices]]: m',NULL,NULL,100000000,378,0,0.097,2.61,2.646,'c-1','stop','eb49ee4863080bb28f508485f2301f4b',NULL,'{"prompt_tokens":10,"completion_tokens":100,"total_tokens":110}','{"arm":"small"}',10,NULL,NULL,100,NULL,NULL,NULL,NULL,NULL,'small',1798617837073634);
 CREATE TABLE case_reports (
     run TEXT  NOT NULL,
     "case" TEXT  NOT NULL,
+    arm TEXT  NOT NULL,
     ended TEXT,
     ended_us BIGINT NOT NULL,
     score DOUBLE PRECISION,
     scored_us BIGINT NOT NULL,
-    PRIMARY KEY (run, "case")
+    PRIMARY KEY (run, "case", arm)
 ) WITHOUT ROWID;
-INSERT INTO "case_reports" VALUES('r3','c1','finished',1798617837086951,1.0,1798617837085530);
+INSERT INTO "case_reports" VALUES('r3','c1','small','finished',1798617837086951,1.0,1798617837085530);
 CREATE TABLE case_starts (
     run TEXT  NOT NULL,
     "case" TEXT  NOT NULL,
+    arm TEXT  NOT NULL,
     started_us BIGINT NOT NULL,
-    PRIMARY KEY (run, "case")
+    PRIMARY KEY (run, "case", arm)
 ) WITHOUT ROWID;
-INSERT INTO "case_starts" VALUES('r3','c1',1798617837074534);
+INSERT INTO "case_starts" VALUES('r3','c1','small',1798617837074534);
 CREATE TABLE expected_cases (
     run TEXT PRIMARY KEY,
     cases BIGINT NOT NULL,
@@ -129,6 +131,16 @@ CREATE TABLE lanemeter_version (version INTEGER PRIMARY KEY);
 INSERT INTO "lanemeter_version" VALUES(1);
 INSERT INTO "lanemeter_version" VALUES(2);
 INSERT INTO "lanemeter_version" VALUES(3);
+CREATE TABLE named_scores (
+    run TEXT  NOT NULL,
+    "case" TEXT  NOT NULL,
+    arm TEXT  NOT NULL,
+    name TEXT  NOT NULL,
+    score DOUBLE PRECISION NOT NULL,
+    scored_us BIGINT NOT NULL,
+    PRIMARY KEY (run, "case", arm, name)
+) WITHOUT ROWID;
+INSERT INTO "named_scores" VALUES('r3','c1','small','brevity',0.5,1798617837085530);
 CREATE TABLE paces (
     name TEXT PRIMARY KEY,
     used_until_us BIGINT NOT NULL
@@ -199,7 +211,8 @@ INSERT INTO "totals" VALUES('agent','openai','m',100000000,0,0,1,0,0,0,0,0,0,10,
 CREATE INDEX calls_by_run ON calls (run, "case");
 CREATE INDEX calls_pending ON calls (process) WHERE outcome = 'pending';
 CREATE INDEX calls_to_fetch ON calls (response_id) WHERE background;
-CREATE INDEX case_reports_by_score ON case_reports (run, score);
 CREATE INDEX case_starts_by_time ON case_starts (run, started_us);
 CREATE INDEX calls_unanswered ON calls (run, "case") WHERE outcome IN ('refused', 'failed', 'interrupted');
+CREATE INDEX case_reports_by_score ON case_reports (run, arm, score);
+CREATE INDEX case_reports_of_trials ON case_reports (run) WHERE "case" LIKE '%#%';
 COMMIT;

@@ -61,7 +61,7 @@ async def test_a_round_reads_what_others_wrote_and_its_own_settlements(ledger, o
     report = CaseReport("r", "c", 1, "finished")
     assert await this_round.all_cases(["r", None]) == {"r": [CaseRecord({"agent": settled}, None, report)], None: []}
     assert snapshot.cases == {case: CaseRecord({"agent": settled}, 9, report), new: CaseRecord({})}
-    assert await this_round.recent_starts({"r": 8, None: 0}) == {"r": {"c": 9}, None: {}}
+    assert await this_round.recent_starts({"r": 8, None: 0}) == {"r": {case: 9}, None: {}}
     assert snapshot.paces_us == {"used": 8, "new": 0}
     assert [await ledger.round("a").cases_to_start(run) for run in "rx"] == [3, None]
     assert snapshot.histories == {"m": history, "new": ModelHistory()}

@@ -3,7 +3,7 @@ import json
 from contextlib import aclosing
 
 import pytest
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from lanemeter.budgets.balances import Bucket
 from lanemeter.budgets.pacing import Pace
@@ -14,8 +14,8 @@ from lanemeter.ledger.ledger import Ledger, connect, open_ledger
 from lanemeter.ledger.migrations import MIGRATIONS, migrate, read_format, run_script
 from lanemeter.ledger.rounds import SnapshotQuery
 from lanemeter.ledger.selection import Selection
-from lanemeter.ledger.tables import CallColumns, Table
-from ledger.records import NOON, interrupted, paid, pending, restored, rows, total
+from lanemeter.ledger.tables import BALANCES, CALLS, CallColumns, Table
+from ledger.records import NOON, interrupted, paid, pending, refused, restored, rows, total
 from rig import budget
 
 
@@ -50,7 +50,7 @@ async def test_a_ledger_of_format_2_opens_whole(tmp_path):
     async with open_ledger(str(restored(tmp_path, 2))) as ledger:
         assert [(call.outcome, call.cost_nanousd) for call in await rows(ledger)] == [("ok", 10**8), ("refused", 0)]
         [report] = ledger.reader.case_reports("r2")
-        assert report == CaseReport("r2", "c1", report.at_us, "finished", 0.5)
+        assert report == CaseReport("r2", "c1", report.at_us, "finished", 0.5, arm="b")
         assert ledger.reader.run_counts("r2") == RunCounts(3, {"example.com": 2}, {"invalid_host": 1})
         assert await ledger.file_note("openai", "file-1") == "{}"
         [status] = ledger.reader.balances.statuses(ledger.reader.budgets_of_run("r2"), NOON)
@@ -63,9 +63,39 @@ async def test_a_ledger_of_format_3_opens_whole(tmp_path):
         assert (cap.pauses, pace.is_pace, pace.limits) == (True, True, {"calls": 600})
         [status] = ledger.reader.balances.statuses(ledger.reader.budgets_of_run("r3"), NOON)
         assert (status.limit, status.spent) == (13 * 10**8, 10**8)
-        case, name = Bucket("case", "r3", "c1"), Pace(pace, "calls").stored_name
+        case, name = Bucket("case", "r3", "c1", arm="small"), Pace(pace, "calls").stored_name
         snapshot = await ledger.round("p").read(SnapshotQuery(cases=[case], paces=[name]))
         assert snapshot.paces_us[name] - snapshot.cases[case].started_us == 100_000
+        [report] = ledger.reader.case_reports("r3")
+        assert (report.arm, report.score, report.scores) == ("small", 1, {"brevity": 0.5})
+
+
+async def test_the_arms_and_trials_of_format_2_are_set_apart_with_the_same_totals(database, ledger_url, tmp_path):
+    labels = [("s", "x"), ("s#2", "x"), ("s#2", ""), ("both", "x"), ("both", "y"), ("both", "y"), ("plain", "")]
+    held = [
+        pending(number, run="r", case=case, arm=arm, tags={"arm": arm} if arm else {}, lane="agent" if arm else "judge")
+        for number, (case, arm) in enumerate(labels)
+    ]
+    calls = [*(paid(call, duration_ms=0.0017) for call in held[:3]), interrupted(held[3]), refused(held[4]), *held[5:]]
+    await migrate(database, MIGRATIONS[:2])
+    async with open_ledger(str(tmp_path / "unarmed.db"), create=True) as unarmed:  # whose rows are format 2's
+        await unarmed.record(replace(call, arm="") for call in calls)
+        for table in (BALANCES, Table("calls", tuple({*CALLS.columns} - {"arm", "attempt"}), ("id",))):
+            for row in unarmed._database.reader.fetch(table.select):
+                flags = {"streamed", "background", "delivered", "measured", "probe"}
+                values = zip(table.columns, row, strict=True)
+                await database.write(table.upsert, *(bool(v) if c in flags and v is not None else v for c, v in values))
+    for case, score in (("s", 1.0), ("s#2", 0.0), ("both", 0.5), ("plain", 1.0)):
+        await database.write("INSERT INTO case_reports VALUES ('r', $1, 'finished', 1, $2, 1)", case, score)
+
+    async with open_ledger(ledger_url) as ledger, open_ledger(str(tmp_path / "new.db"), create=True) as new:
+        await new.record(calls)
+        assert await rows(ledger) == calls
+        assert ledger.reader.balances.cases("r") == new.reader.balances.cases("r")
+        assert ledger.reader.balances.runs() == new.reader.balances.runs()
+        assert ledger.reader.sample_scores(["r"], {}) == {("r", "x"): {(0, 1): 1}, ("r", ""): {(0.5,): 1, (1,): 1}}
+        endings = [(each.arm, each.ended) for each in ledger.reader.case_reports("r", case="both")]
+        assert endings == [("", "finished"), ("x", "finished"), ("y", "finished")]
 
 
 async def fill_old(database, number, top_ups):

@@ -23,6 +23,7 @@ def row(lane="agent", usd="0.1", at="2026-03-15T12:00", **fields):
         "cost_basis": "unpriced" if usd is None else "configured",
         "cost_nanousd": None if usd is None else to_nanousd(Decimal(usd)),
     }
+    usual["arm"] = fields.get("tags", {}).get("arm", "")  # as the proxy sets it
     return Call(id=call_id(started_us, f"{next(_serial):08x}"), started_us=started_us, lane=lane, **usual | fields)
 
 
@@ -51,6 +52,6 @@ def on_plan(lane="agent", billing="plan", **fields):
     return row(lane, "0", billing=billing, cost_basis=billing, **fields)
 
 
-def said(run, case, ended=None, score=None, at="2026-03-15T13:00"):
+def said(run, case, ended=None, score=None, at="2026-03-15T13:00", **fields):
     """The harness's word on a case, by default after its calls."""
-    return CaseReport(run, case, to_us(datetime.fromisoformat(at + "Z")), ended, score)
+    return CaseReport(run, case, to_us(datetime.fromisoformat(at + "Z")), ended, score, **fields)

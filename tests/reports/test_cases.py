@@ -19,7 +19,7 @@ def case_of(entries):
     cases = Cases()
     cases.add([CallRow.of(entry) for entry in entries if isinstance(entry, Call)])
     cases.close([entry for entry in entries if not isinstance(entry, Call)])
-    return cases.by_id["r", "c"]
+    return cases.by_key["r", "c", ""]
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,15 @@ def test_cost_and_score_change_side_by_side_on_matched_cases(cli, fill):
     result = cli("compare", "a", "b", "--format", "json").json
     assert result["total"]["cost_change_interval"] == pytest.approx({"low": -0.5, "high": -0.5})
     interval = result["score"].pop("change_interval")
-    assert result["score"] == {"a": 0.5, "b": 0.75, "cases": 4, "change": 0.25}
+    assert result["score"] == {
+        "a": 0.5,
+        "b": 0.75,
+        "samples": 4,
+        "cases": 4,
+        "change": 0.25,
+        "name": None,
+        "pass_k": {},
+    }
     assert interval["low"] < 0 < 0.25 < interval["high"]
     table = cli("compare", "a", "b")
     assert "Score 0.5 0.75 +0.250" in table.words and "B is cheaper; its score is not clearly different" in table.words
@@ -141,9 +149,9 @@ def test_the_score_gate_does_not_pass_what_it_cannot_see(cli, fill, scores, fail
     assert result.code == 1 and failure in result.words
 
 
-def test_two_arms_of_one_case_do_not_share_its_score(cli, fill):
-    fill(row(tags={"arm": "x"}, **A), row(tags={"arm": "y"}, **A), said("a", "1", score=1))
-    result = cli("compare", "--tag", "arm", "x", "y", "--format", "json").json
+def test_two_parts_of_one_case_do_not_share_its_score(cli, fill):
+    fill(row(tags={"phase": "x"}, **A), row(tags={"phase": "y"}, **A), said("a", "1", score=1))
+    result = cli("compare", "--tag", "phase", "x", "y", "--format", "json").json
     assert result["score"] is None and "Scores are not compared" in result["notes"][0]
 
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from lanemeter.reports.intervals import cost_interval, score_interval, student_t
+from lanemeter.reports.intervals import cost_interval, excludes_zero, score_interval, student_t
 
 
 @pytest.mark.parametrize(("freedom", "table"), [(1, 12.706), (2, 4.303), (3, 3.182), (9, 2.262), (120, 1.980)])
@@ -68,3 +68,29 @@ def test_the_score_interval_covers_a_true_drop_of_a_tenth(cases, power):
 def test_a_pass_rate_cannot_move_by_more_than_one():
     assert score_interval([0, 0], [1, 0]) == {"low": -1, "high": 1}
     assert score_interval([0, 0], [5, 0])["high"] > 5
+
+
+def trials_of_two_models(dice, samples, trials, gap, shares_difficulty):
+    """Whether `compare`'s interval calls B clearly different, if its true score is `gap` lower than A's 0.6.
+
+    Each sample has a chance of passing, mostly near 0 or 1, so its trials are correlated: by 0.5 in A.
+    The two models either share those chances, or each has its own.
+    """
+    means = ([], [])
+    for _ in range(samples):
+        chance = dice.betavariate(0.6, 0.4)
+        other = chance if shares_difficulty else dice.betavariate(0.6, 0.4)
+        for side, own in zip(means, (chance, other * (1 - gap / 0.6)), strict=True):
+            side.append(sum(dice.random() < own for _ in range(trials)) / trials)
+    return excludes_zero(score_interval(*means))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shares_difficulty", [True, False])
+@pytest.mark.parametrize("samples", [20, 100, 500])
+@pytest.mark.parametrize("trials", [1, 3, 10])
+def test_equal_models_are_seldom_called_different_however_many_trials(trials, samples, shares_difficulty):
+    false_alarms = coverage(lambda dice: trials_of_two_models(dice, samples, trials, 0, shares_difficulty), 2000)
+    power = coverage(lambda dice: trials_of_two_models(dice, samples, trials, 0.1, shares_difficulty))
+    print(f"\n{trials} trials, {samples} samples, shared {shares_difficulty}: {false_alarms:.1%}, power {power:.0%}")
+    assert false_alarms <= 0.06 and power > false_alarms

@@ -39,7 +39,8 @@ def test_cases_are_listed_by_how_they_ended(fill, record, lines):
         "finished": ["done"],
         "cut_short": ["cut", "crashed"],
     }
-    assert record()["stops"][0] == {"case": "cut", "lane": "judge", "reason": "budget_exceeded", "budget": "cap"}
+    stop = {"case": "cut", "arm": None, "lane": "judge", "reason": "budget_exceeded", "budget": "cap"}
+    assert record()["stops"][0] == stop
     assert lines()[-7:] == [
         "Cases: 1 finished, 2 cut short, and 7 of the harness's 10 made no call.",
         "Cut short (judge refused by cap):",
@@ -128,7 +129,7 @@ def test_a_run_that_only_bypassed_the_proxy_has_a_receipt_that_says_so(cli, fill
 def test_a_bypass_makes_its_runs_total_a_lower_bound_in_every_view(cli, fill, record):
     fill(
         *(row(run=run, case=case, tags={"arm": run}) for run in ("clean", "r") for case in "ab"),
-        said("r", "a", score=1),
+        said("r", "a", score=1, arm="r"),
     )
     record_run(bypassed={"llm.example": 3})
 

@@ -25,6 +25,24 @@ async def test_a_later_report_replaces_only_what_it_gives(site):
     assert sorted(await reports(site)) == [("1", "finished", 1.0), ("tâche", None, -2.0)]
 
 
+async def test_a_report_with_no_arm_goes_to_the_only_arm_of_its_id(site, ledger_url):
+    await site.serve(f"ledger = '{ledger_url}'")
+    for case, arm in (("one", "x"), ("one-more", "y"), ("both", "x"), ("both", "y"), ("base", "y"), ("base", "")):
+        await site.call(run="r", case=case, headers={"X-Eval-Tags": f"arm={arm}"})
+    for case in ("one", "both", "base"):
+        await post(site, {"run": "r", "case": case, "ended": "finished", "score": 1})
+    await post(site, {"run": "r", "case": "both", "arm": "y", "trial": 2, "scores": {"f1": True}})
+    found = site.proxy.ledger.reader.case_reports("r")
+    assert [(each.case, each.arm, each.ended, each.score, each.scores) for each in found] == [
+        ("base", "", "finished", 1, {}),
+        ("both", "", None, 1, {}),  # which is kept, but counts in neither arm
+        ("both", "x", "finished", None, {}),
+        ("both", "y", "finished", None, {}),
+        ("both#2", "y", None, None, {"f1": 1}),
+        ("one", "x", "finished", 1, {}),
+    ]
+
+
 @pytest.mark.parametrize(
     ("body", "status", "message"),
     [
@@ -33,7 +51,9 @@ async def test_a_later_report_replaces_only_what_it_gives(site):
         ({"run": "r", "case": "c", "score": "1"}, 400, "$.score"),
         ({"run": "r", "case": "c", "ended": "done"}, 400, "$.ended"),
         ({"run": "r", "case": "c", "scor": 1}, 400, "scor"),
-        ({"run": "r", "case": "c"}, 400, "Give ended, score or both"),
+        ({"run": "r", "case": "c"}, 400, "Give ended, score or scores"),
+        ({"run": "r", "case": "c", "scores": {"f1": "high"}}, 400, "$.scores"),
+        ({"run": "r", "case": "c", "trial": -1, "score": 1}, 400, "$.trial"),
         ({"run": "r", "case": " ", "score": 1}, 400, "no name"),
         ({"case": "c", "score": 1}, 400, "Give the run"),
         ({"run": "typo", "case": "c", "score": 1}, 404, "no call of run 'typo'"),

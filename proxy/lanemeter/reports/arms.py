@@ -13,7 +13,7 @@ from lanemeter.calls import lane_order
 from lanemeter.cases import Ending, TrialScores
 from lanemeter.ledger.reader import LedgerReader
 from lanemeter.reports import terminal
-from lanemeter.reports.cases import Case, Cases, redone_cost
+from lanemeter.reports.cases import Case, Cases
 from lanemeter.reports.formatting import (
     CostRecord,
     LaneRecord,
@@ -162,7 +162,7 @@ def arm_records(arms: Sequence[Arm]) -> list[ArmRecord]:
             "arm": arm.name or None,
             **cost_record(arm.total),
             "lanes": [{"lane": lane, **usage_record(tally)} for lane, tally in arm.lanes.items()],
-            "redone_usd": dollars(redone_cost(arm.cases.started_over).known),
+            "redone_usd": dollars(total_of(arm.cases.redone).cost.known),
             "samples": arm.scores.samples,
             "score": arm.scores.record,
             "scores": {name: scores.record for name, scores in arm.named_scores.items()},

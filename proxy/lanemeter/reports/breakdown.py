@@ -568,12 +568,11 @@ class MoneyCounter:
         expensive = [median.explain(case) for case in top] if median else []
         cold_lanes = [self._resending[lane].cold_lane(lane, self._splitter) for lane in lanes]
         cut_short = [case.total for case in cases if case.ending == "cut_short"]
-        redone = [case.redone for case in cases.started_over]
         record: MoneyRecord = {
             "total": _breakdown_record(total),
             "lanes": [{"lane": lane, **_breakdown_record(each)} for lane, each in lanes.items()],
             "cut_short": _waste_record(cut_short),
-            "redone": _waste_record(redone),
+            "redone": _waste_record(cases.redone),
             "median_case_usd": dollars(median.nanousd) if median else None,
             "dear_cases": list(filter(None, expensive)),
             "cold_lanes": list(filter(None, cold_lanes)),

@@ -100,7 +100,8 @@ class Case(Struct, gc=False):
     name: str  # its id
     arm: str = ""
     lanes: dict[str, Tally] = {}  # of all attempts
-    redone_lanes: dict[str, Tally] | None = None
+    earlier_lanes: dict[str, Tally] | None = None  # of the attempts before the last
+    redone: Tally | None = None  # what it had used when it last started over, or seemed to
     stops: tuple[Stop, ...] = ()  # one for each lane whose last call got no answer
     has_started: bool = False  # a call was forwarded
     was_refused: bool = False  # a call was refused or interrupted, in any attempt
@@ -108,13 +109,15 @@ class Case(Struct, gc=False):
     last_lane: str = ""
     last_started_us: int = 0
 
-    # An adapter says when a case starts over. Otherwise it has done so if its first lane is back to
-    # its first input size, after a stop or under a later `lanemeter run`.
+    # A new attempt begins when an adapter says so, or when a later `lanemeter run` finds the first
+    # lane back at its first input size. That size after a mere stop may be a retry of one call, so
+    # it is shown as paid twice, but no figure leaves it out.
     attempt: int = 0
     process: str = ""
     has_attempt_started: bool = False
     first_input: tuple[str, int] | None = None  # lane and tokens
     may_start_over: bool = False
+    is_relaunched: bool = False
 
     # `Cases.close` sets these.
     ending: Ending = "running"
@@ -130,9 +133,11 @@ class Case(Struct, gc=False):
         if row.attempt > self.attempt:
             self.attempt = row.attempt
             self.stops = ()
-            self._start_over()
+            self.first_input = None
+            self._begin_attempt()
         if kind.process != self.process:
-            self.may_start_over |= self.process.startswith(RUN_PROCESS_PREFIX)
+            if self.first_input and self.process.startswith(RUN_PROCESS_PREFIX):
+                self.may_start_over = self.is_relaunched = True
             self.process = kind.process
         if self.first_input is None or self.may_start_over:
             self._check_for_new_start(lane, row.input_tokens)
@@ -151,8 +156,10 @@ class Case(Struct, gc=False):
     def join(self, other: "Case") -> None:
         """Take in the calls that named no arm, which are in lanes of their own."""
         self.lanes |= other.lanes
-        if other.redone_lanes:
-            self.redone_lanes = (self.redone_lanes or {}) | other.redone_lanes
+        if other.redone:
+            self.redone = total_of(filter(None, (self.redone, other.redone)))
+        if other.earlier_lanes:
+            self.earlier_lanes = (self.earlier_lanes or {}) | other.earlier_lanes
         self.stops += other.stops
         self.has_started |= other.has_started
         self.was_refused |= other.was_refused
@@ -175,14 +182,15 @@ class Case(Struct, gc=False):
         elif lane != self.first_input[0]:
             return
         elif input_tokens <= _RESTART_SIZE_TOLERANCE * self.first_input[1]:
-            self._start_over()
-            self.first_input = (lane, input_tokens)
-        self.may_start_over = False
+            self.redone = self.total
+            if self.is_relaunched:
+                self._begin_attempt()
+        self.may_start_over = self.is_relaunched = False
 
-    def _start_over(self) -> None:
+    def _begin_attempt(self) -> None:
         if self.has_started:
-            self.redone_lanes = lanes_of([self.lanes])
-        self.first_input = None
+            self.earlier_lanes = lanes_of([self.lanes])
+            self.redone = self.total
         self.has_attempt_started = self.was_interrupted = False
 
     def _add_unanswered(self, kind: CallKind) -> None:
@@ -220,21 +228,18 @@ class Case(Struct, gc=False):
         return total_of(self.lanes.values())
 
     @property
-    def redone(self) -> Tally:
-        return total_of((self.redone_lanes or {}).values())
-
-    @property
     def last_attempt(self) -> Mapping[str, Tally]:
         """What its last attempt used, by lane."""
-        if not self.redone_lanes:
+        if not self.earlier_lanes:
             return self.lanes
-        redone = self.redone_lanes
-        lanes = {lane: all_.without(redone.get(lane, Tally())) for lane, all_ in self.lanes.items()}
+        lanes = dict(self.lanes)
+        for lane, earlier in self.earlier_lanes.items():
+            lanes[lane] = lanes[lane].without(earlier)
         return {lane: tally for lane, tally in lanes.items() if tally.calls or tally.refused}
 
     def last_nanousd(self, lane: str | None = None) -> int:
         """Return the known cost of its last attempt, in one lane or, for None, in all."""
-        if lane is None and not self.redone_lanes:
+        if lane is None and not self.earlier_lanes:
             return self.known_nanousd
         lanes = self.last_attempt
         return sum(lanes[name].known_nanousd for name in lanes if lane in (None, name))
@@ -288,9 +293,9 @@ class Cases:
         return lanes_of(self._without_case.values())
 
     @property
-    def started_over(self) -> list[Case]:
-        """The cases that paid twice. One that is still cut short is counted as that instead."""
-        return [case for case in self if case.redone_lanes and case.ending != "cut_short"]
+    def redone(self) -> list[Tally]:
+        """What each case paid twice. One that is still cut short is counted as that instead."""
+        return [case.redone for case in self if case.redone and case.ending != "cut_short"]
 
     def add(self, rows: Iterable[CallRow]) -> None:
         by_key = self.by_key
@@ -365,7 +370,7 @@ class Cases:
         self._without_case = {arm: _only(own, lane) for arm, own in self._without_case.items()}
         for case in list(self):
             case.lanes = _only(case.lanes, lane)
-            case.redone_lanes = _only(case.redone_lanes or {}, lane)
+            case.earlier_lanes = _only(case.earlier_lanes or {}, lane)
             case.add_up_lanes()
             if not case.lanes:
                 del self.by_key[case.key]
@@ -503,8 +508,8 @@ def _only(lanes: dict[str, Tally], lane: str) -> dict[str, Tally]:
     return {name: tally for name, tally in lanes.items() if name == lane}
 
 
-def redone_cost(cases: Iterable[Case]) -> Figure:
-    return total_of(case.redone for case in cases).cost
+def cost_of_earlier_attempts(cases: Iterable[Case]) -> Figure:
+    return total_of(lanes_of(case.earlier_lanes or {} for case in cases).values()).cost
 
 
 def most_expensive_first(cases: Iterable[Case]) -> list[Case]:
@@ -528,7 +533,7 @@ def _case_record(case: Case, solved_at: float) -> CaseRecord:
         "score": case.score,
         "solved": None if case.score is None else is_solved(case.score, solved_at),
         "scores": dict(case.scores),
-        "redone_usd": dollars(case.redone.cost.known),
+        "redone_usd": dollars((case.redone or Tally()).cost.known),
         **cost_record(case.total),
         "lanes": [{"lane": lane, **usage_record(case.lanes[lane])} for lane in lanes],
     }
@@ -545,7 +550,7 @@ def _table(cases: Sequence[Case], solved_at: float) -> RenderableType:
     if len(lanes) == 1:
         lanes = []  # its column would repeat the total
     names = ["Case", "Ending"]
-    if len({case.arm for case in cases}) > 1:
+    if any(case.has_other_arms for case in cases):
         names.insert(1, "Arm")
     if len({case.run for case in cases}) > 1:
         names.insert(0, "Run")
@@ -573,11 +578,14 @@ def _cells(case: Case, solved_at: float) -> dict[str, str]:
 
 
 def _csv_columns(cases: Sequence[Case]) -> list[str]:
-    """Return a case's own columns, then each lane's, such as agent.cost_usd, then scores.NAME."""
-    columns = [name for name in CaseRecord.__annotations__ if name not in ("lanes", "scores")]
-    columns.sort(key=CostRecord.__annotations__.__contains__)  # the names before the figures
-    columns += [f"{lane}.{name}" for lane in _lanes_of(cases) for name in _CSV_LANE_FIELDS]
-    return columns + sorted({f"scores.{name}" for case in cases for name in case.scores})
+    """Return the columns. A lane's are like agent.cost_usd, and a named score's is scores.NAME."""
+    return [
+        *("run", "case", "ending", "is_whole", "score", "solved"),
+        *CostRecord.__annotations__,
+        *(f"{lane}.{name}" for lane in _lanes_of(cases) for name in _CSV_LANE_FIELDS),
+        *("arm", "sample", "trial", "redone_usd"),
+        *sorted({f"scores.{name}" for case in cases for name in case.scores}),
+    ]
 
 
 def _flat(record: CaseRecord) -> dict[str, object]:

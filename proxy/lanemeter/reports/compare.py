@@ -19,7 +19,7 @@ from lanemeter.cases import TrialScores, show_case
 from lanemeter.errors import UserError
 from lanemeter.money import show_usd
 from lanemeter.reports import terminal
-from lanemeter.reports.cases import HARNESS_ERROR, Case, redone_cost
+from lanemeter.reports.cases import HARNESS_ERROR, Case, cost_of_earlier_attempts
 from lanemeter.reports.context import Context, known_run, select
 from lanemeter.reports.formatting import (
     MAX_LISTED,
@@ -302,7 +302,7 @@ def _compare_match(match: Match, question: _Question) -> Comparison:
         return {
             **cost_record(tally),
             "cost_usd_per_solved": dollars(tally.cost_per(solved).known),
-            "redone_usd": dollars(redone_cost(half.compared(match.trials)).known),
+            "redone_usd": dollars(cost_of_earlier_attempts(half.compared(match.trials)).known),
         }
 
     record: ComparisonRecord = {
@@ -462,7 +462,7 @@ def _side_notes(match: Match, half: Half, other: Half) -> Iterator[str]:
         how = "" if example.ending == "cut_short" else f" ({example.ending.replace('_', ' ')})"
         counted = plural(len(cut_short), "case")
         yield f"Left out: {counted} cut short in {side.name}, such as {example.label}{how}."
-    redone = redone_cost(half.compared(match.trials))
+    redone = cost_of_earlier_attempts(half.compared(match.trials))
     if redone.known != 0:
         yield f"Left out: {show_figure(redone)} that {side.name} paid before cases started over."
     without_case = total_of(side.cases.without_case.values()).calls

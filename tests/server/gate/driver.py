@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from lanemeter.budgets.balances import TOTAL
+from lanemeter.budgets.balances import TOTAL, Bucket
 from lanemeter.budgets.limits import LimitKey
 from lanemeter.budgets.settlement import charge
 from lanemeter.calls import SECOND_US, Call, RequestEstimate, Usage
@@ -103,9 +103,9 @@ class Driver:
             self.clock.seconds += seconds / polls
             await self.rounds()
 
-    def enter(self, hold, lane="agent", run="r", case=None, model="m", outer=None):
+    def enter(self, hold, lane="agent", run="r", case=None, model="m", outer=None, arm=""):
         """A call with `outer`, the cases around its own, is one that the client named."""
-        draft = Call("", 0, lane, "openai", "chat", run, case, request_model=model, output_cap=hold)
+        draft = Call("", 0, lane, "openai", "chat", run, case, arm, request_model=model, output_cap=hold)
         return self.gate.enter(replace(draft, process=self.process), RequestEstimate(0), outer_cases=outer)
 
     async def ask(self, hold, **labels):
@@ -127,9 +127,9 @@ class Driver:
     async def spend(self, cost, **labels):
         await self.settle(await self.ask(cost, **labels), cost)
 
-    async def report(self, case, ended="finished", score=None):
-        await self.ledger.record_cases([CaseReport("r", case, self.clock.now_us(), ended, score)])
-        self.gate.note_ending("r", case)
+    async def report(self, case, ended="finished", score=None, arm=""):
+        await self.ledger.record_cases([CaseReport("r", case, self.clock.now_us(), ended, score, arm=arm)])
+        self.gate.note_ending(Bucket("case", "r", case, arm=arm))
 
     async def top_up(self, tokens, bucket=TOTAL, name="cap"):
         await self.ledger.top_up(LimitKey(name, bucket, "usd"), tokens * TOKEN)

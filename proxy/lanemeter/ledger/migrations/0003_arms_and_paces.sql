@@ -52,9 +52,14 @@ SELECT
     SUM(CASE WHEN outcome = 'pending' THEN hold_tokens ELSE 0 END),
     SUM(CASE WHEN outcome = 'pending' THEN 1 ELSE 0 END),
     SUM(CASE WHEN outcome = 'pending' AND probe THEN 1 ELSE 0 END),
-    MAX(started_us + CASE WHEN is_over THEN CAST(COALESCE(duration_ms, 0) * 1000 AS BIGINT) ELSE 0 END)
+    -- Rounded down, though PostgreSQL's CAST rounds to the nearest.
+    MAX(started_us + CAST(duration_us AS BIGINT) - CASE WHEN CAST(duration_us AS BIGINT) > duration_us THEN 1 ELSE 0 END)
 FROM (
-    SELECT calls.*, outcome NOT IN ('pending', 'refused') AS is_over FROM calls
+    SELECT
+        calls.*,
+        outcome NOT IN ('pending', 'refused') AS is_over,
+        CASE WHEN outcome IN ('pending', 'refused') THEN 0 ELSE COALESCE(duration_ms, 0) * 1000 END AS duration_us
+    FROM calls
     WHERE EXISTS (SELECT 1 FROM arms_of_ids AS ids WHERE ids.run = COALESCE(calls.run, '') AND ids."case" = calls."case")
 ) AS moved
 GROUP BY 1, 2;
