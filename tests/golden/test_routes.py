@@ -92,7 +92,7 @@ async def errors(site):
 async def refusals(site):
     """The ledger has already used up the retriever's calls, and the case's dollars."""
     by_api = [await entry(site, f"/lane/retriever{path}", body) for path, body in APIS.items()]
-    tags = {"X-Eval-Run": "baseline", "X-Eval-Case": "task-6"}
+    tags = {"X-Eval-Run": "baseline", "X-Eval-Case": "task-6", "X-Eval-Tags": "arm=long"}
     return [*by_api, await entry(site, f"/lane/agent{CHAT}", prompt(model="large"), headers=tags)]
 
 

@@ -162,3 +162,9 @@ def test_runs_with_several_arms_are_compared_arm_by_arm(cli, fill):
 def test_the_gate_fails_a_trial_that_lost_its_score(cli, fill):
     fill(*swept("", "0.1", {"1": [1, 1]}, run="a"), *swept("", "0.1", {"1": [1, None]}, run="b"))
     assert "b has no score for 1 case, such as 1#2." in cli("compare", "a", "b", "--fail-score-below", "0").words
+
+
+def test_an_equal_mean_with_endless_digits_passes_a_gate_of_no_drop(cli, fill):
+    for run in "ab":
+        fill(*swept("", "0.1", {"1": [1, 1, 0]}, run=run))
+    assert cli("compare", "a", "b", "--fail-score-below", "0").code == 0

@@ -196,7 +196,7 @@ class Rules:
         for budget in self.applying_to(call.lane):
             bucket = bucket_of_call(budget.per, call, call.started_us)
             for unit in budget.limits:
-                status = snapshot.status(budget, bucket, unit)
+                status = snapshot.status(budget, bucket, unit, call.lane)
                 if _counts(call, status):
                     yield _room_for_hold(call, estimate, status, ahead)
                     if cause := _cannot_hold(call, estimate, status):

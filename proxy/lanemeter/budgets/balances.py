@@ -6,6 +6,7 @@ that is added, renamed or changed counts earlier spend.
 A balance is one lane's part of one bucket. It always equals the sum of `balance_of` over its calls.
 """
 
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
@@ -14,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lanemeter.calls import HOUR_US, Call, to_datetime, to_us
-from lanemeter.cases import show_case
+from lanemeter.cases import implied_arm, show_case
 from lanemeter.money import Unit
 
 Per = Literal["total", "run", "case", "hour", "day", "week", "month"]
@@ -194,3 +195,18 @@ def add_balance(balances: dict[Key, Balance], key: Key, amount: Balance) -> None
         balances[key] = replace(amount)
     else:
         balance.add(amount)
+
+
+def joined_cases(
+    buckets: Mapping[Bucket, dict[str, Balance]],
+) -> dict[Bucket, dict[str, Balance]]:
+    """Return these balances, with each id's calls that name no arm moved to their `implied_arm`."""
+    in_arms: dict[Bucket, dict[str, dict[str, Balance]]] = {}
+    for case, lanes in buckets.items():
+        if case.arm and lanes and (part := case._replace(arm="")) in buckets:
+            in_arms.setdefault(part, {"": buckets[part]})[case.arm] = lanes
+    joined = dict(buckets)
+    for part, lanes_by_arm in in_arms.items():
+        if arm := implied_arm(lanes_by_arm):
+            joined[part._replace(arm=arm)] = lanes_by_arm[arm] | joined.pop(part)
+    return joined

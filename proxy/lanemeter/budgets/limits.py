@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from lanemeter.budgets.balances import Balance, Bucket, Per
+from lanemeter.budgets.balances import Balance, Bucket, Per, joined_cases
 from lanemeter.budgets.holds import ModelHistory
 from lanemeter.cases import JUDGE_LANE, CaseReport, CaseState, Ended, ending_of
 from lanemeter.money import Unit
@@ -247,6 +247,8 @@ class Snapshot:
     """The part of the ledger that calls are judged on. It holds only what its reader asked for."""
 
     balances: dict[Bucket, LaneBalances] = field(default_factory=dict)
+    # For a per-case limit: the buckets of each id in all its arms, by the one with no arm.
+    buckets_of_ids: dict[Bucket, set[Bucket]] = field(default_factory=dict)
     top_ups: dict[LimitKey, int] = field(default_factory=dict)
     halts: dict[str, list[Halt]] = field(default_factory=dict)  # by run
     cases: dict[Bucket, CaseRecord] = field(default_factory=dict)
@@ -265,7 +267,25 @@ class Snapshot:
         """Return the limit with top-ups, but without what a median adds."""
         return budget.limits[unit] + self.top_ups.get(budget.top_up_key(bucket, unit), 0)
 
-    def status(self, budget: Budget, bucket: Bucket, unit: Unit) -> BudgetStatus:
+    def lanes(self, bucket: Bucket, lane: str | None = None) -> LaneBalances:
+        """Return a bucket's balances, as a call in this lane finds them.
+
+        A case's include those of its calls that named no arm, so that it has only one limit.
+        """
+        own = self.balances.get(bucket, {})
+        of_id = self.buckets_of_ids.get(bucket._replace(arm="")) if self.buckets_of_ids else None
+        if not of_id:
+            return own
+        buckets = {each: self.balances[each] for each in of_id}
+        buckets[bucket] = {lane: Balance(), **own} if lane else own
+        joined = joined_cases(buckets)
+        if bucket in joined:
+            return joined[bucket]
+        return next(lanes for lanes in joined.values() if lanes)  # of the id's only arm
+
+    def status(
+        self, budget: Budget, bucket: Bucket, unit: Unit, lane: str | None = None
+    ) -> BudgetStatus:
         limit = self.fixed_limit(budget, bucket, unit)
         blocks = budget.blocks
         if budget.times_median and unit == "usd":
@@ -274,7 +294,7 @@ class Snapshot:
                 blocks = False
             else:
                 limit += max(0, round(budget.times_median * median) - budget.limits[unit])
-        balance = budget.balance(self.balances.get(bucket, {}))
+        balance = budget.balance(self.lanes(bucket, lane))
         return BudgetStatus(budget, bucket, unit, limit, balance, blocks)
 
     def statuses(self, budget: Budget, bucket: Bucket) -> list[BudgetStatus]:
@@ -282,7 +302,7 @@ class Snapshot:
 
     def top_lane(self, status: BudgetStatus) -> str | None:
         """Return the lane that spent most of a limit."""
-        lanes = self.balances.get(status.bucket, {})
+        lanes = self.lanes(status.bucket)
         spent = {
             lane: part.spent(status.unit)
             for lane, part in lanes.items()

@@ -6,7 +6,7 @@ The time that they take does not grow with the number of answered calls, since t
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from lanemeter.budgets.balances import Balance, Bucket, add_balance, bucket_of
+from lanemeter.budgets.balances import Balance, Bucket, add_balance, bucket_of, joined_cases
 from lanemeter.budgets.limits import (
     Budget,
     BudgetStatus,
@@ -16,8 +16,8 @@ from lanemeter.budgets.limits import (
     Snapshot,
 )
 from lanemeter.cases import CaseReport
-from lanemeter.ledger.database import Query, Reader, Row
-from lanemeter.ledger.tables import BALANCES, CASE_REPORTS, to_bucket, to_report
+from lanemeter.ledger.database import Dialect, Query, Reader, Row
+from lanemeter.ledger.tables import BALANCES, CASE_REPORTS, quoted, to_bucket, to_report
 
 # Top-ups are added up in Python. SUM fails once it passes 64 bits, as it may in an older ledger.
 TOP_UPS_QUERY = Query(
@@ -80,11 +80,11 @@ class Balances:
 
     def runs(self, since_us: int = 0) -> dict[Bucket, LaneBalances]:
         """Return the balances of the runs that have had a call since this time."""
-        return _to_balances(self._reader.fetch(_ACTIVE_RUNS, since_us))
+        return to_balances(self._reader.fetch(_ACTIVE_RUNS, since_us))
 
     def cases(self, run: str | None, since_us: int = 0) -> dict[Bucket, LaneBalances]:
         """Return the balances of one run's cases that have had a call since this time."""
-        return _to_balances(self._fetch(_cases_query([run], since_us)))
+        return to_balances(self._fetch(_cases_query([run], since_us)))
 
     def top_ups(self) -> dict[LimitKey, int]:
         return to_top_ups(self._fetch(TOP_UPS_QUERY))
@@ -153,7 +153,8 @@ class Balances:
     ) -> dict[str | None, dict[Bucket, LaneBalances]]:
         by_run: dict[str | None, dict[Bucket, LaneBalances]] = {run: {} for run in runs}
         if runs:
-            for bucket, lanes in _to_balances(self._fetch(_cases_query(runs, since_us))).items():
+            cases = to_balances(self._fetch(_cases_query(runs, since_us)))
+            for bucket, lanes in joined_cases(cases).items():
                 by_run[bucket.run][bucket] = lanes
         return by_run
 
@@ -213,7 +214,7 @@ def to_case_records(
     if not runs:
         return {}
     balance_rows, report_rows, *unanswered_rows = answers
-    balances = _to_balances(balance_rows)
+    balances = to_balances(balance_rows)
     unanswered_us = {
         (Bucket("case", run, case, arm=arm), lane): ended_us
         for rows in unanswered_rows
@@ -222,6 +223,7 @@ def to_case_records(
     for (bucket, lane), change in (unwritten or {}).items():
         if bucket.run in runs:
             add_balance(balances.setdefault(bucket, {}), lane, change)
+    balances = joined_cases(balances)
     reports = to_reports_by_case(balances, report_rows)
 
     records: dict[str | None, list[CaseRecord]] = {run: [] for run in runs}
@@ -246,18 +248,21 @@ def to_reports_by_case(
     return {case: reports.get((case.run or "", case.case or "", case.arm)) for case in cases}
 
 
-def arms_of_id_query(run: str, case: str) -> Query:
-    """Return the query for the bucket and lane of each balance of a case id, in any arm."""
-    sql = "SELECT bucket, lane FROM balances WHERE bucket >= $1 AND bucket < $2"
-    name = Bucket("case", run, case).stored_name
-    return Query(sql, [name, f"{name}\n"])
+def all_arms_query(dialect: Dialect, ids: Iterable[Bucket]) -> Query:
+    """Return the query for the balances of these case ids, in every arm and in none."""
+    sql = f"""
+        WITH ids (name) AS ({dialect.each_of.format("$1")})
+        SELECT {quoted(BALANCES.columns)} FROM ids CROSS JOIN balances
+        WHERE bucket >= name AND bucket < name || '\n'
+    """
+    return Query(sql, [[case.stored_name for case in ids]])
 
 
 def _cases_query(runs: Iterable[str | None], since_us: int) -> Query:
     return Query(_ACTIVE_CASES, [[Bucket("run", run).stored_name for run in runs], since_us])
 
 
-def _to_balances(rows: Iterable[Row]) -> dict[Bucket, LaneBalances]:
+def to_balances(rows: Iterable[Row]) -> dict[Bucket, LaneBalances]:
     balances: dict[Bucket, LaneBalances] = {}
     for name, lane, *figures in rows:
         balances.setdefault(to_bucket(name), {})[lane] = Balance(*figures)

@@ -24,12 +24,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lanemeter.budgets.balances import Bucket
-from lanemeter.budgets.limits import Budget, LimitKey, Pause
+from lanemeter.budgets.limits import Budget, LaneBalances, LimitKey, Pause
 from lanemeter.budgets.settlement import interrupt
 from lanemeter.calls import BATCH_API, HOUR_US, Call
 from lanemeter.cases import CaseReport
 from lanemeter.ledger import tables
-from lanemeter.ledger.balances import arms_of_id_query
+from lanemeter.ledger.balances import all_arms_query, to_balances
 from lanemeter.ledger.database import (
     LEASE_US,
     PAUSES,
@@ -45,7 +45,7 @@ from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.rounds import LedgerRound
 from lanemeter.ledger.selection import Selection
 from lanemeter.ledger.sqlite import SQLite
-from lanemeter.ledger.tables import to_bucket, to_json
+from lanemeter.ledger.tables import to_json
 from lanemeter.ledger.writer import CallWriter
 
 MAX_ORPHANS_AT_ONCE = 1000
@@ -136,13 +136,11 @@ class Ledger:
         """Write endings and scores, in one commit."""
         await self._database.commit(Commit(_report_writes(reports)))
 
-    async def lanes_by_arm(self, run: str, case: str) -> dict[str, set[str]]:
-        """Return the arms in which a case id has calls, with the lanes of those calls."""
-        [found] = await self._database.look_up([arms_of_id_query(run, case)])
-        lanes: dict[str, set[str]] = {}
-        for bucket, lane in found:
-            lanes.setdefault(to_bucket(bucket).arm, set()).add(lane)
-        return lanes
+    async def lanes_by_arm(self, run: str, case: str) -> dict[str, LaneBalances]:
+        """Return the balances of a case id, in each arm in which it has calls."""
+        query = all_arms_query(self._database.dialect, [Bucket("case", run, case)])
+        [found] = await self._database.look_up([query])
+        return {bucket.arm: lanes for bucket, lanes in to_balances(found).items()}
 
     async def has_run(self, run: str) -> bool:
         sql = "SELECT 1 FROM balances WHERE bucket = $1"

@@ -1,6 +1,6 @@
 """The ledger's side of one round of the gate: a read with no lock, then a commit with guards."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,6 +83,7 @@ class LedgerRound:
 
         if buckets:
             snapshot.balances = balances.to_named_balances(buckets, rows["balances"])
+            _add_other_arms(snapshot, query.buckets, rows.get("all_arms", ()))
             settled.apply_to(snapshot.balances)
         if query.models:
             snapshot.histories = dict.fromkeys(query.models, ModelHistory())
@@ -107,6 +108,8 @@ class LedgerRound:
         queries = {}
         if buckets:
             queries["balances"] = balances.balances_query(buckets)
+        if ids := {case._replace(arm="") for case in query.buckets if case.case}:
+            queries["all_arms"] = balances.all_arms_query(self._database.dialect, ids)
         if query.models:
             queries["histories"] = _rows_of(tables.HISTORIES, "name", query.models)
         if query.halts:
@@ -248,6 +251,17 @@ class LedgerRound:
 
 def _rows_of(table: tables.Table, column: str, values: Collection[str]) -> Query:
     return Query(f"{table.select} WHERE {column} = ANY($1)", [list(values)])
+
+
+def _add_other_arms(snapshot: Snapshot, buckets: Iterable[Bucket], rows: Sequence[Row]) -> None:
+    """Add the balances of the other buckets of each case id that has any with an arm."""
+    of_ids: dict[Bucket, LaneBalances] = {case: {} for case in buckets if case.case}
+    of_ids |= balances.to_balances(rows)
+    with_arms = {case._replace(arm="") for case in of_ids if case.arm}
+    for case, lanes in of_ids.items() if with_arms else ():
+        if (plain := case._replace(arm="")) in with_arms:
+            snapshot.balances.setdefault(case, lanes)
+            snapshot.buckets_of_ids.setdefault(plain, set()).add(case)
 
 
 def _to_cases(

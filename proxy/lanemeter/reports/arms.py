@@ -98,6 +98,11 @@ class Arm:
         repeated = [(f"pass^{k}", chance) for k, chance in self.pass_k.items() if k != "1"]
         return repeated[-1:] + [(name, each.mean) for name, each in self.named_scores.items()]
 
+    @cached_property
+    def redone(self) -> Figure:
+        """The part of its total that was paid twice."""
+        return total_of(self.cases.redone).cost
+
     @property
     def cost_per_solved(self) -> Figure:
         return cost_per_solved(self.total, self.scores)
@@ -162,7 +167,7 @@ def arm_records(arms: Sequence[Arm]) -> list[ArmRecord]:
             "arm": arm.name or None,
             **cost_record(arm.total),
             "lanes": [{"lane": lane, **usage_record(tally)} for lane, tally in arm.lanes.items()],
-            "redone_usd": dollars(total_of(arm.cases.redone).cost.known),
+            "redone_usd": dollars(arm.redone.known),
             "samples": arm.scores.samples,
             "score": arm.scores.record,
             "scores": {name: scores.record for name, scores in arm.named_scores.items()},
@@ -202,6 +207,8 @@ def arms_table(arms: Sequence[Arm]) -> RenderableType:
         rows.append([name, show_mean(arm.scores), *costs, *totals])
         for label, score in arm.other_scores:
             rows.append([f"  {label}", show_score(score), *[""] * (len(figures) - 1)])
+        if arm.redone.known != 0:
+            rows.append(["  paid twice", *[""] * (1 + len(lanes)), show_figure(arm.redone), ""])
     return terminal.table(["Arm"], figures, rows)
 
 

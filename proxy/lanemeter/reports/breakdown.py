@@ -444,12 +444,13 @@ class MedianCase(NamedTuple):
     lanes: dict[str, Profile]
 
     def explain(self, case: Case) -> ExpensiveCaseRecord | None:
-        """Return why a case cost well above the median, or None if it did not."""
-        total = case.total
+        """Return why a case's last attempt cost well above the median, or None if it did not."""
+        lanes = case.last_attempt
+        total = total_of(lanes.values())
         if total.known_nanousd < _EXPENSIVE_TIMES_MEDIAN * self.nanousd:
             return None
-        lane = max(case.lanes, key=lambda name: self._excess(name, case.lanes[name]))
-        profile = _profile_of(case.lanes[lane])
+        lane = max(lanes, key=lambda name: self._excess(name, lanes[name]))
+        profile = _profile_of(lanes[lane])
         median = self.lanes.get(lane)
         return {
             "case": case.name,
@@ -564,7 +565,7 @@ class MoneyCounter:
             total.merge(breakdown)
 
         median = _median_case([case for case in cases if case.is_whole])
-        top = heapq.nlargest(_MAX_EXPENSIVE_CASES, cases, key=attrgetter("known_nanousd"))
+        top = heapq.nlargest(_MAX_EXPENSIVE_CASES, cases, key=Case.last_nanousd)
         expensive = [median.explain(case) for case in top] if median else []
         cold_lanes = [self._resending[lane].cold_lane(lane, self._splitter) for lane in lanes]
         cut_short = [case.total for case in cases if case.ending == "cut_short"]

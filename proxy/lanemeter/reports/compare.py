@@ -165,8 +165,8 @@ class ScoreFloor(NamedTuple):
         if self.kind == "mean":
             return self.amount
         if self.kind == "change":
-            return round(score_of_a + self.amount, 12)
-        return round(score_of_a + self.amount * abs(score_of_a), 12)
+            return score_of_a + self.amount
+        return score_of_a + self.amount * abs(score_of_a)
 
 
 class _Question(NamedTuple):
@@ -574,7 +574,7 @@ def _score_failures(
     for arm in arms:
         score = arm["score"]
         minimum = floor.minimum(score["a"])
-        if score["b"] < minimum:
+        if _difference(minimum, score["b"]) < 0:
             who = show_case(b.name, arm["arm"] or "")
             failures.append(f"{who} scores {score['b']:.6g}, which is below {minimum:.6g}.")
     unscored = [

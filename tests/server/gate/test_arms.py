@@ -107,3 +107,20 @@ async def test_each_arm_of_an_id_has_its_own_per_case_limit_and_a_top_up_raises_
     await gate.top_up(5, Bucket("case", "r", "c"))
     await gate.pass_time(2)
     assert states(*[await gate.ask(1, case="c", arm=arm) for arm in "xy"]) == ["admitted"] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_case_has_one_limit_though_only_one_of_its_lanes_names_the_arm(capped, order):
+    gate = capped(10, per="case")
+    first, second = [{"lane": "agent", "arm": "x"}, {"lane": "judge"}][::order]
+    await gate.spend(6, case="c", **first)
+    await gate.spend(4, case="c", **second)
+    assert states(*[await gate.ask(1, case="c", **labels) for labels in (first, second)]) == ["budget_exceeded"] * 2
+    [status] = gate.ledger.reader.balances.statuses(gate.config.budget_rules(), gate.clock.now_us())
+    assert (status.bucket.arm, status.left) == ("x", 0)
+
+
+async def test_a_baseline_with_no_arm_has_a_limit_of_its_own(capped):
+    gate = capped(10, per="case")
+    await gate.spend(10, case="c", arm="new")
+    assert state(await gate.ask(1, case="c")) == "admitted"
