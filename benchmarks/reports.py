@@ -79,6 +79,8 @@ async def _receipts(options, sample, folder):
         async def receipt(program, ledger, money=money):
             output = await _command(program, ledger, "receipt", "run-0", "--format=json")
             money[ledger] = json.loads(output)["money"]
+            for case in money[ledger]["dear_cases"]:
+                case.pop("arm", None)  # which the release lacks
 
         sides = [(LANEMETER, ledger), (options.release, previous)]
         ours, theirs = await medians(options.rounds, sides, lambda side: timed(receipt(*side)))
