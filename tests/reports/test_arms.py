@@ -53,7 +53,8 @@ def test_a_mean_is_over_samples_and_pass_k_goes_up_to_the_fewest_trials(cli, fil
     assert arm["pass_k"] == {"1": 0.375, "2": 0.25}
     assert cli("runs", "--format", "json").json["runs"][0]["score"] == arm["score"]
     words = cli("receipt", "r").words
-    assert "Score: 0.375 over 2 samples (6 cases); 3 solved" in words and "Other scores: pass^2 0.25, f1 0.25." in words
+    assert "Score: 0.375 over 2 samples (6 cases); 3 solved" in words
+    assert "Other scores: pass^2 = 0.25, f1 = 0.25." in words
     cases = cli("cases", "--format", "json").json
     assert sorted((case["sample"], case["trial"]) for case in cases)[-3:] == [("a", 4), ("b#7", 1), ("b#7", 2)]
     assert cli("cases", "--format", "csv").out.splitlines()[0].endswith(",scores.f1")

@@ -470,7 +470,7 @@ def _score_notes(receipt: Receipt) -> Iterator[str]:
 def _one_score(arm: Arm) -> Iterator[str]:
     scores = arm.scores
     label = score_label(is_complete=scores.is_complete)
-    others = ", ".join(f"{name} {show_score(score)}" for name, score in arm.other_scores)
+    others = ", ".join(f"{name} = {show_score(score)}" for name, score in arm.other_scores)
     if not scores.scored:
         yield from [f"{label}: {others}."] if others else []
         return
