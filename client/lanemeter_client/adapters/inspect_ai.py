@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from lanemeter_client import scope
 from lanemeter_client.adapters import (
+    arms,
     intercept,
     is_refusal,
     warn_of_time_limit,
@@ -35,6 +36,69 @@ HARNESS = "inspect_ai"
 
 _GRADES = {"c": 1.0, "p": 0.5, "i": 0.0, "n": 0.0, "yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 _STANDARD_LANES = ("agent", "judge", "synthetic_user")
+_LIMITS = (
+    "message_limit",
+    "token_limit",
+    "turn_limit",
+    "time_limit",
+    "working_limit",
+    "cost_limit",
+)
+
+
+def arm_of(spec: Mapping[str, Any], plan: Mapping[str, Any] | None = None) -> str:
+    """Return the arm of a log's `eval`: its model, and what the task was given from outside.
+
+    What a task sets for itself is left out, so that different tasks share an arm. Give the log's
+    `plan` only for twins: variants of one task, made by `task_with`, that nothing else tells apart.
+    """
+    roles = {role: _model_names(models) for role, models in (spec.get("model_roles") or {}).items()}
+    settings = dict(spec.get("model_generate_config") or {})
+    if plan:
+        settings.update(each for each in plan["config"].items() if each[1] is not None)
+    words = [
+        spec["model"],
+        *arms.arguments(spec.get("task_args_passed")),
+        *arms.arguments({"solver": (spec.get("solver") or "").rpartition("@")[2] or None}),
+        *arms.arguments(spec.get("solver_args_passed")),
+        *arms.model_settings(settings),
+        *arms.model_settings(spec.get("model_args")),
+        *(f"{role}={names}" for role, names in sorted(roles.items())),
+    ]
+    if plan:
+        steps = [(step["solver"], step.get("params_passed")) for step in plan["steps"]]
+        limits = [spec["config"].get(name) for name in _LIMITS]
+        words.append(f"plan={arms.digest([steps, limits])}")
+    return " ".join(words)
+
+
+def _model_names(models: Any) -> str:
+    return "+".join(each["model"] for each in (models if isinstance(models, list) else [models]))
+
+
+def scores_of(
+    spec: Mapping[str, Any], values: Mapping[str, Any]
+) -> tuple[float | None, dict[str, float]]:
+    """Return a sample's headline score and its named ones, from each scorer's `value`.
+
+    The headline is from the task's headline scorer, which by default is its first.
+    """
+    named = {}
+    for scorer, value in values.items():
+        if isinstance(value, Mapping):
+            named.update({f"{scorer}/{key}": _number(each) for key, each in value.items()})
+        else:
+            named[scorer] = _number(value)
+
+    declared = spec.get("headline_metric") or {}
+    scorers = [
+        each.get("score_name") or each["name"].rpartition("/")[2]
+        for each in spec.get("scorers") or ()
+    ]
+    headline = declared.get("scorer") or next(iter(scorers or values), "")
+    if isinstance(values.get(headline), Mapping):
+        headline += f"/{declared.get('score') or next(iter(values[headline]), '')}"
+    return named.get(headline), {name: each for name, each in named.items() if each is not None}
 
 
 def adapt(inspect_ai: ModuleType) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lanemeter_client import scope
 from lanemeter_client.adapters import (
     Invocation,
+    arms,
     intercept,
     warn_of_time_limit,
 )
@@ -20,6 +21,7 @@ from lanemeter_client.cases import (
 )
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from pathlib import Path
 
     from lanemeter_client.scope import Scope
@@ -36,6 +38,22 @@ _ROLES = {
     "llm_judge_": "judge",
     "classify_authentication": "judge",
 }
+
+
+def arm_of(info: Mapping[str, Any]) -> str:
+    """Return the arm of a results file's `info`: the agent's model, and what is not its default."""
+    agent = info["agent_info"]
+    settings = dict(agent.get("llm_args") or {})
+    settings.pop("seed", None)  # each trial replaces it
+    if settings.get("temperature") == 0:
+        del settings["temperature"]
+    choices = {
+        "agent": None if agent["implementation"] == "llm_agent" else agent["implementation"],
+        "retrieval": info.get("retrieval_config"),
+        **(info.get("retrieval_config_kwargs") or {}),
+    }
+    words = [agent.get("llm"), *arms.arguments(choices), *arms.model_settings(settings)]
+    return " ".join(filter(None, words))
 
 
 def adapt_calls(llm_utils: ModuleType) -> None:
