@@ -317,8 +317,9 @@ class Cases:
             for key in list(by_key)[: -self._max_cases]:
                 del by_key[key]
 
-    def close(self, reports: Iterable[CaseReport] = (), stopped: Container[_Key] = ()) -> None:
+    def close(self, reports: Sequence[CaseReport] = (), stopped: Container[_Key] = ()) -> None:
         """Give each case its ending and its scores. Those of the `stopped` keys do not count."""
+        self._take_arms_from(reports)
         arms_by_run = self._join_calls_without_arm()
         by_key: dict[_Key, CaseReport] = {}
         for report in reports:
@@ -344,6 +345,18 @@ class Cases:
                 lacks_judge=case.run in self.judged_runs and JUDGE_LANE not in case.lanes,
             )
             case.ending = ending_of(state)
+
+    def _take_arms_from(self, reports: Sequence[CaseReport]) -> None:
+        """Put a case whose calls name no arm in that of its id's only report, as an import's."""
+        if not any(report.arm for report in reports):
+            return
+        reported = Counter((report.run, report.case) for report in reports)
+        called = Counter((run, name) for run, name, _ in self.by_key)
+        for report in reports:
+            case = self.by_key.get((report.run, report.case, ""))
+            if case and reported[report.run, report.case] == called[report.run, report.case] == 1:
+                case.arm = report.arm
+        self.by_key = {(case.run, case.name, case.arm): case for case in self}
 
     def _join_calls_without_arm(self) -> Counter[str | None]:
         """Apply `implied_arm`, and return how many arms each run then has."""
