@@ -63,7 +63,7 @@ class Arm:
     name: str
     cases: Cases
     lanes: Mapping[str, Tally]
-    bypassed: int  # in its run, so perhaps in this arm
+    bypassed: int  # calls of its run that are not counted in this arm, and may be its own
     is_complete: bool
     solved_at: float
 
@@ -146,19 +146,26 @@ def read_arms(
     arms = []
     for name, cases in by_arm.items():
         lanes = overview.totals.lanes
+        bypassed = overview.totals.total.bypassed
         if len(by_arm) > 1:
-            lanes = lanes_of([cases.without_case, *(case.lanes for case in cases)])
+            lanes = _lanes_of(cases)
+            if name and cases.uncalled and "" in by_arm:  # as after an import of scores
+                bypassed += total_of(_lanes_of(by_arm[""]).values()).calls
         arms.append(
             Arm(
                 name=name,
                 cases=cases,
                 lanes=lanes,
-                bypassed=overview.totals.total.bypassed,
+                bypassed=bypassed,
                 is_complete=is_complete or name in whole,
                 solved_at=solved_at,
             )
         )
     return arms
+
+
+def _lanes_of(cases: Cases) -> dict[str, Tally]:
+    return lanes_of([cases.without_case, *(case.lanes for case in cases)])
 
 
 def arm_records(arms: Sequence[Arm]) -> list[ArmRecord]:
@@ -224,7 +231,7 @@ def arm_notes(run: str, arms: Sequence[Arm]) -> Iterator[Note]:
         yield Note(f"The arms' scores cover different samples: they share {counts}.")
     if any(not arm.name and arm.cases.uncalled and not arm.cases.by_key for arm in arms):
         yield Note("Some scores name no arm, though their ids ran in several. Give each its arm.")
-    names = [arm.name for arm in scored if arm.name and arm.total.calls]
-    if len(names) > 1:
-        words = ["lanemeter", "compare", "--run", run, "--tag", "arm", names[1], names[0]]
+    best = [arm for arm in scored if arm.name and arm.total.calls]
+    if len(best) > 1 and best[0].samples.keys() & best[1].samples.keys():
+        words = ["lanemeter", "compare", "--run", run, "--tag", "arm", best[1].name, best[0].name]
         yield Note("To see whether a difference is more than chance:", shlex.join(words))
