@@ -22,6 +22,7 @@ from lanemeter.errors import UserError
 _ROWS_ABOVE_HEADER = 30
 _DELIMITERS = ",;\t"
 TOTAL_ROW = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+NAMED_SCORE = "scores."  # begins the heading of a named score's column
 _SERIAL_OF_1970 = 25_569  # spreadsheets count days from 1899-12-30
 _TIME_OF_DAY = re.compile(r"[ t,]+\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)? ?(utc|z)?$")
 _DAY_FIRST = "%d %m"
@@ -77,7 +78,10 @@ def is_json(text: str) -> bool:
 
 
 def column_name(heading: str) -> str:
-    return re.sub(r"[\s-]+", "_", heading.strip().lower())
+    heading = heading.strip()
+    if heading.lower().startswith(NAMED_SCORE):
+        return NAMED_SCORE + heading[len(NAMED_SCORE) :]  # the user's own name keeps its spelling
+    return re.sub(r"[\s-]+", "_", heading.lower())
 
 
 def read_csv(text: str, is_header: IsHeader, *, skip_totals: bool) -> Sheet | None:
