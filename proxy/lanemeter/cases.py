@@ -105,6 +105,7 @@ class CaseReport(Struct, frozen=True):
     ended_us: int | None = None  # set only where the score came later than the ending
     arm: str = ""
     scores: dict[str, float] = {}  # the named ones; each replaces only the score of its name
+    alias: str | None = None  # the id that names its sample and trial, if its own is a session's
 
     @property
     def key(self) -> CaseKey:

@@ -98,9 +98,10 @@ CREATE TABLE case_reports (
     ended_us BIGINT NOT NULL,
     score DOUBLE PRECISION,
     scored_us BIGINT NOT NULL,
+    alias TEXT,
     PRIMARY KEY (run, "case", arm)
 ) WITHOUT ROWID;
-INSERT INTO "case_reports" VALUES('r3','c1','small','finished',1798617837086951,1.0,1798617837085530);
+INSERT INTO "case_reports" VALUES('r3','c1','small','finished',1798617837086951,1.0,1798617837085530,NULL);
 CREATE TABLE case_starts (
     run TEXT  NOT NULL,
     "case" TEXT  NOT NULL,
@@ -214,5 +215,5 @@ CREATE INDEX calls_to_fetch ON calls (response_id) WHERE background;
 CREATE INDEX case_starts_by_time ON case_starts (run, started_us);
 CREATE INDEX calls_unanswered ON calls (run, "case") WHERE outcome IN ('refused', 'failed', 'interrupted');
 CREATE INDEX case_reports_by_score ON case_reports (run, arm, score);
-CREATE INDEX case_reports_of_trials ON case_reports (run) WHERE "case" LIKE '%#%';
+CREATE INDEX case_reports_of_trials ON case_reports (run) WHERE COALESCE(alias, "case") LIKE '%#%';
 COMMIT;

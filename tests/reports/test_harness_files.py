@@ -230,6 +230,18 @@ def test_harbors_trials_give_their_sessions_a_score_and_an_arm(fill, imported, r
     assert arms == {"codex x": (1, 5), "codex y": (0.5, 2)}
 
 
+def test_harbors_sessions_are_compared_as_trials_of_their_tasks(cli, fill, imported, receipt):
+    trials = {"a__1": ("x", 1), "a__2": ("x", 0), "a__3": ("y", 1), "a__4": ("y", 1)}
+    for name, (model, reward) in trials.items():
+        fill(row(run="r", case=f"{name}__agent", usd="1" if model == "x" else "3"))
+        harbor_trial(name, model, {"reward": reward})
+    save("job/result.json", {"n_total_trials": 4, "stats": {}})
+    imported("job")
+    assert [(arm["samples"], arm["pass_k"]["2"]) for arm in receipt()["arms"]] == [(1, 0), (1, 1)]
+    record = cli("compare", "--run", "r", "--tag", "arm", "codex x", "codex y", "--format", "json").json
+    assert (record["cases"], record["total"]["cost_change"], record["moved"][0]["sample"]) == (2, 2, "a")
+
+
 def test_a_harbor_job_is_whole_only_once_every_trial_has_a_reward(fill, imported, receipt):
     fill(row(run="r", case="a__1__agent"))
     save("job/result.json", {"n_total_trials": 2, "stats": {}})

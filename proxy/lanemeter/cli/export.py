@@ -67,7 +67,8 @@ def command(
 
 
 def _case_fields(case: Bucket, report: CaseReport | None) -> dict[str, object]:
-    sample, trial = sample_and_trial(case.case) if case.case else (None, None)
+    id_ = (report and report.alias) or case.case
+    sample, trial = sample_and_trial(id_) if id_ else (None, None)
     return {
         "run": case.run,
         "case": case.case,

@@ -128,7 +128,9 @@ def _reports(run: SeenRun, matches: Sequence[Match]) -> Iterator[CaseReport]:
     scored |= {key for key, report in run.reports.items() if report.score is not None}
     errors = {key for key, report in run.reports.items() if report.ended == "error"}
     for result, key, *_ in matches:
-        report = partial(CaseReport, run.name, at_us=at_us, arm=key.arm)
+        is_session = key.case in map(case_name, result.sessions)
+        alias = trial_name(result.names[0], result.trial) if is_session else None
+        report = partial(CaseReport, run.name, at_us=at_us, arm=key.arm, alias=alias)
         if result.is_scored:
             named = {case_name(name): score for name, score in result.scores.items()}
             yield report(key.case, score=result.score, scores=named)

@@ -278,8 +278,12 @@ def _report_writes(reports: Iterable[CaseReport]) -> Writes:
         for name, score in report.scores.items():
             named[report.key, name] = (*report.key, name, score, at_us)
     never = (None, 0)
+    aliases = {report.key: report.alias for report in reports if report.alias}
     cases = dict.fromkeys([*endings, *scores, *(case for case, _ in named)])
-    rows = [[*case, *endings.get(case, never), *scores.get(case, never)] for case in cases]
+    rows = [
+        [*case, *endings.get(case, never), *scores.get(case, never), aliases.get(case)]
+        for case in cases
+    ]
     return [(tables.CASE_REPORTS, rows), (tables.NAMED_SCORES, list(named.values()))]
 
 

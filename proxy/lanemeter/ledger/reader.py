@@ -79,7 +79,7 @@ _RUNS_WITH_ERRORS = f"""
     )
 """
 # Word for word the condition of the index case_reports_of_trials.
-_MAY_BE_TRIAL = """ "case" LIKE '%#%' """
+_MAY_BE_TRIAL = """COALESCE(alias, "case") LIKE '%#%'"""
 _SCORED = "case_reports WHERE run = ANY($1) AND score IS NOT NULL"
 # A paused call has no row. If `run` is killed meanwhile, its note stands until it is resumed.
 _LAST_PAUSES = f"""
@@ -226,10 +226,10 @@ class LedgerReader(CallReader):
                 samples[run, arm][score,] -= 1
 
         trials: dict[tuple[str, str, str], list[float]] = defaultdict(list)
-        sql = f'SELECT run, "case", arm, score FROM {_SCORED}'
-        for run, case, arm, score in self._database.fetch(sql, list(with_trials)):
+        sql = f'SELECT run, "case", arm, alias, score FROM {_SCORED}'
+        for run, case, arm, alias, score in self._database.fetch(sql, list(with_trials)):
             if (run, case, arm) not in left_out:
-                trials[run, arm, sample_and_trial(case)[0]].append(score)
+                trials[run, arm, sample_and_trial(alias or case)[0]].append(score)
         for (run, arm, _), scores in trials.items():
             samples[run, arm][tuple(sorted(scores))] += 1
         return {key: +counts for key, counts in samples.items() if +counts}

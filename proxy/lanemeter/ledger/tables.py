@@ -89,10 +89,10 @@ def to_bucket(stored_name: str) -> Bucket:
 
 def to_report(row: Sequence[Any]) -> CaseReport:
     """Return a row's report, which lacks the named scores."""
-    run, case, arm, ended, ended_us, score, scored_us = row
+    run, case, arm, ended, ended_us, score, scored_us, alias = row
     if ended is not None and ended_us < scored_us:
-        return CaseReport(run, case, scored_us, ended, score, ended_us, arm)
-    return CaseReport(run, case, max(ended_us, scored_us), ended, score, None, arm)
+        return CaseReport(run, case, scored_us, ended, score, ended_us, arm, alias=alias)
+    return CaseReport(run, case, max(ended_us, scored_us), ended, score, None, arm, alias=alias)
 
 
 def quoted(columns: Iterable[str]) -> str:
@@ -202,10 +202,14 @@ BATCH_FILES = Table(
 # The ending and the score each have a time (0 until given), so reports can arrive in any order.
 CASE_REPORTS = Table(
     "case_reports",
-    (*_CASE, "ended", "ended_us", "score", "scored_us"),
+    (*_CASE, "ended", "ended_us", "score", "scored_us", "alias"),
     key=_CASE,
     merge=LARGER,
-    merge_by_column={"ended": _if_later("ended_us"), "score": _if_later("scored_us")},
+    merge_by_column={
+        "ended": _if_later("ended_us"),
+        "score": _if_later("scored_us"),
+        "alias": "COALESCE({new}, {old})",
+    },
 )
 NAMED_SCORES = Table(
     "named_scores",

@@ -123,6 +123,7 @@ class Case(Struct, gc=False):
     ending: Ending = "running"
     score: float | None = None
     scores: Mapping[str, float] = _NO_SCORES
+    alias: str | None = None  # as in its report
     has_other_arms: bool = False  # in its run
     known_nanousd: int = 0  # over all lanes and attempts
     unknown_calls: int = 0
@@ -213,11 +214,11 @@ class Case(Struct, gc=False):
 
     @property
     def sample(self) -> str:
-        return sample_and_trial(self.name)[0]
+        return sample_and_trial(self.alias or self.name)[0]
 
     @property
     def trial(self) -> int:
-        return sample_and_trial(self.name)[1]
+        return sample_and_trial(self.alias or self.name)[1]
 
     def score_named(self, name: str | None) -> float | None:
         """Return one of its named scores or, for None, the headline."""
@@ -478,6 +479,7 @@ def close_cases(ledger: LedgerReader, cases: Cases, selection: Selection) -> Non
 
 def _apply_report(case: Case, report: CaseReport, *, is_stopped: bool) -> bool:
     """Give a case its scores or its harness's error. Return whether the report is still current."""
+    case.alias = report.alias
     if is_stopped and not case.stops:
         return False  # the report is about an attempt that failed, and the case has called since
     if not is_stopped:

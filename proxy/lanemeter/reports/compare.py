@@ -55,7 +55,7 @@ from lanemeter.reports.options import (
     parse_percent,
 )
 from lanemeter.reports.scores import count_solved, mean_of, pass_k, score_label, show_coverage
-from lanemeter.reports.sides import Half, Match, SampleKey, Side, read_run, read_tag_values
+from lanemeter.reports.sides import Half, Match, SampleKey, read_run, read_tag_sides
 from lanemeter.reports.tally import Tally, total_of
 from lanemeter.text import plural, some_of
 
@@ -223,8 +223,7 @@ def compare(
         if run is not None:
             known_run(context.ledger, run)
         selection = replace(select(context, run=run, lane=lane), runs=runs)
-        values = read_tag_values(context, tag, selection)
-        sides = [values.get(value) or Side(f"{tag}={value}") for value in (a, b)]
+        sides = read_tag_sides(context, tag, selection, a, b)
     for side in sides:
         if not side.cases.by_key and not side.cases.without_case:
             by = "run" if tag is None else f"tag:{tag}"
@@ -454,7 +453,7 @@ def _side_notes(match: Match, half: Half, other: Half) -> Iterator[str]:
     if side.bypassed:
         yield f"In {side.name}, {plural(side.bypassed, 'request')} bypassed the proxy."
     if alone := half.all.keys() - other.all.keys():
-        cases = sum(len({case.name for case in half.all[key]}) for key in alone)
+        cases = sum(len({case.trial for case in half.all[key]}) for key in alone)
         counted = show_coverage(len({key.sample for key in alone}), cases)
         yield f"Left out: {counted} only in {side.name}."
     if cut_short := [case for own in half.cut_short(other).values() for case in own]:
@@ -526,7 +525,7 @@ def _b_was_cut_short(match: Match) -> bool:
         return True
     in_a = a.cut_short(b)
     return any(
-        len({case.name for case in cases}) > len(in_a.get(key, ()))
+        len({case.trial for case in cases}) > len(in_a.get(key, ()))
         or not all(map(_failed_by_itself, cases))
         for key, cases in b.cut_short(a).items()
     )

@@ -464,7 +464,10 @@ def _score_notes(receipt: Receipt) -> Iterator[str]:
         yield from _one_score(receipt.arms[0])
     if receipt.scored_without_calls and not receipt.overview.batches_without_case:
         cases = plural(receipt.scored_without_calls, "scored case")
-        yield f"{cases} made no call through the proxy."
+        if receipt.overview.cases.without_case:
+            yield f"No call names {cases}, so those have no cost of their own."
+        else:
+            yield f"{cases} made no call through the proxy."
 
 
 def _one_score(arm: Arm) -> Iterator[str]:

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lanemeter.calls import ARM_TAG
-from lanemeter.cases import TrialScores
+from lanemeter.cases import TrialScores, show_case
 from lanemeter.errors import UserError
 from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.selection import CallRow, Selection
@@ -42,16 +42,15 @@ class Side:
             if kind.outcome == "ok" and kind.model:
                 self._models.add((kind.arm, kind.lane, kind.model))
 
-    def keep_arm(self, arm: str) -> None:
-        """Narrow the closed cases to one arm."""
-        arms = self.cases.by_arm()
-        if arm not in arms:
-            known = some_of([show_arm(name) for name in arms])
-            raise UserError(f"{self.name} has no arm {arm!r}. Its arms: {known}.")
-        if len(arms) > 1:
-            self._models = {each for each in self._models if each[0] == arm}
-        self.cases = arms[arm]
-        self.name = f"{self.name} [{arm}]"
+    def split_by_arm(self) -> dict[str, "Side"]:
+        """Return each arm of the closed cases as a side, whose coverage is still to be read."""
+        by_arm = self.cases.by_arm()
+        sides = {arm: Side(show_case(self.name, arm)) for arm in by_arm}
+        for arm, side in sides.items():
+            side.cases = by_arm[arm]
+            side._runs = {case.run for case in side.trials} or self._runs
+            side._models = {each for each in self._models if each[0] == arm or len(sides) == 1}
+        return sides
 
     def read_coverage(self, ledger: LedgerReader) -> None:
         """Read whether its score and its cost are complete, once its cases are final."""
@@ -98,16 +97,37 @@ class Side:
         )
 
 
-def read_run(context: Context, selection: Selection, arm: str | None = None) -> Side:
-    """Return the side that is a whole run, or one arm of it."""
+def _read_calls(context: Context, selection: Selection) -> Side:
     side = Side(selection.run or "")
     for rows in context.ledger.call_rows(replace(selection, lane=None)):
         side.add(rows)
     close_cases(context.ledger, side.cases, selection)
+    return side
+
+
+def read_run(context: Context, selection: Selection, arm: str | None = None) -> Side:
+    """Return the side that is a whole run, or one arm of it."""
+    side = _read_calls(context, selection)
     if arm is not None:
-        side.keep_arm(arm)
+        arms = side.split_by_arm()
+        if arm not in arms:
+            known = some_of([show_arm(name) for name in arms])
+            raise UserError(f"{side.name} has no arm {arm!r}. Its arms: {known}.")
+        side = arms[arm]
     side.read_coverage(context.ledger)
     return side
+
+
+def read_tag_sides(context: Context, tag: str, selection: Selection, *values: str) -> list[Side]:
+    """Return a side for each value of a tag. An arm has all its cases, with or without the tag."""
+    arms = _read_calls(context, selection).split_by_arm() if tag == ARM_TAG else {}
+    if arms.keys() >= {*values}:
+        for value in values:
+            arms[value].name = f"{tag}={value}"
+            arms[value].read_coverage(context.ledger)
+        return [arms[value] for value in values]
+    tagged = read_tag_values(context, tag, selection)
+    return [tagged.get(value) or Side(f"{tag}={value}") for value in values]
 
 
 def read_tag_values(
@@ -182,7 +202,7 @@ class Match:
         self.a = Half(a, by_arm=self.by_arm)
         self.b = Half(b, by_arm=self.by_arm)
         self.trials = {
-            key: min(len({case.name for case in half.uninterrupted[key]}) for half in self.halves)
+            key: min(len({case.trial for case in half.uninterrupted[key]}) for half in self.halves)
             for key in sorted(self.a.uninterrupted.keys() & self.b.uninterrupted.keys())
         }
 

@@ -73,15 +73,16 @@ CREATE TABLE case_reports (
     ended_us BIGINT NOT NULL,
     score DOUBLE PRECISION,
     scored_us BIGINT NOT NULL,
+    alias TEXT,
     PRIMARY KEY (run, "case", arm)
 ) {clustered};
 -- An id's ending is that of each of its arms. Its one score is an arm's only if it ran in no other.
-INSERT INTO case_reports
+INSERT INTO case_reports (run, "case", arm, ended, ended_us, score, scored_us)
 SELECT run, "case", arm, ended, ended_us, CASE WHEN arms = 1 THEN score END, CASE WHEN arms = 1 THEN scored_us ELSE 0 END
 FROM reports_by_id
 JOIN (SELECT run, "case", arm, COUNT(*) OVER (PARTITION BY run, "case") AS arms FROM arms_of_ids) AS ids USING (run, "case")
 WHERE arms = 1 OR ended IS NOT NULL;
-INSERT INTO case_reports
+INSERT INTO case_reports (run, "case", arm, ended, ended_us, score, scored_us)
 SELECT run, "case", '', ended, ended_us, score, scored_us
 FROM (
     SELECT old.*, (SELECT COUNT(*) FROM arms_of_ids AS ids WHERE ids.run = old.run AND ids."case" = old."case") AS arms
@@ -91,7 +92,7 @@ WHERE arms = 0 OR arms > 1 AND score IS NOT NULL;
 DROP TABLE reports_by_id;
 DROP TABLE arms_of_ids;
 CREATE INDEX case_reports_by_score ON case_reports (run, arm, score);
-CREATE INDEX case_reports_of_trials ON case_reports (run) WHERE "case" LIKE '%#%';
+CREATE INDEX case_reports_of_trials ON case_reports (run) WHERE COALESCE(alias, "case") LIKE '%#%';
 
 CREATE TABLE named_scores (
     run TEXT {bytewise} NOT NULL,
