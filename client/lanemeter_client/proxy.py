@@ -22,6 +22,7 @@ from lanemeter_client.patching import REPORTING, ErrorBoundary
 
 AUTHORITY_NAME = "lanemeter run"  # of the certificate authority that `run` makes
 RUN_KEY_HEADER = "x-lanemeter-run-key"
+OWN_REQUEST_HEADER = "x-lanemeter-own-request"  # the client's own, and not the eval's
 
 _REPORT_TIMEOUT_SECONDS = 10
 _PATTERN_TIMEOUT_SECONDS = 2  # one of the eval's requests waits for it
@@ -80,7 +81,7 @@ class Proxy:
         is_secure = address.scheme == "https"
         connect = http.client.HTTPSConnection if is_secure else http.client.HTTPConnection
         connection = connect(address.host, address.port, timeout=timeout)
-        headers = {"Content-Type": "application/json", **self.key_headers}
+        headers = {"Content-Type": "application/json", OWN_REQUEST_HEADER: "1", **self.key_headers}
         with scope.replaced({}), contextlib.closing(connection):
             connection.request(method, address.path + route, body, headers)
             reply = connection.getresponse()

@@ -48,16 +48,18 @@ def show_case(case: str, arm: str) -> str:
     return f"{case} [{arm}]" if arm else case
 
 
-def implied_arm(lanes_by_arm: Mapping[str, Collection[str]]) -> str:
-    """Return the arm of an id's calls and reports that name none, given each arm's lanes in it.
+def implied_arm(lanes_by_arm: Mapping[str, Collection[str]], *, is_reported: bool = False) -> str:
+    """Return the arm of an id's calls that name none, given each arm's lanes in that id.
 
-    That is the id's only arm, as when just the agent's calls are tagged. But calls with no arm that
-    share a lane with it are a case of their own, such as a baseline's.
+    That is the id's only arm, as when just the agent's calls are tagged. But calls that share a
+    lane with it may be a baseline's, unless that arm's case `is_reported` and theirs is not. A run
+    that has reported a case with no arm has a baseline, so reports do not ask this of it.
     """
     arms = [arm for arm in lanes_by_arm if arm]
-    if len(arms) == 1 and set(lanes_by_arm.get("", ())).isdisjoint(lanes_by_arm[arms[0]]):
-        return arms[0]
-    return ""
+    if len(arms) != 1:
+        return ""
+    shares_a_lane = not set(lanes_by_arm.get("", ())).isdisjoint(lanes_by_arm[arms[0]])
+    return "" if shares_a_lane and not is_reported else arms[0]
 
 
 class CaseState(NamedTuple):

@@ -72,8 +72,10 @@ async def test_a_ledger_of_format_3_opens_whole(tmp_path):
 
 async def test_the_arms_and_trials_of_format_2_are_set_apart_with_the_same_totals(database, ledger_url, tmp_path):
     labels = [("s", "x"), ("s#2", "x"), ("s#2", ""), ("both", "x"), ("both", "y"), ("both", "y"), ("plain", "")]
+    labels += [("base", "x"), ("base", "")]
+    lanes = ("agent", "judge")
     held = [
-        pending(number, run="r", case=case, arm=arm, tags={"arm": arm} if arm else {}, lane="agent" if arm else "judge")
+        pending(number, run="r", case=case, arm=arm, tags={"arm": arm} if arm else {}, lane=lanes[number == 2])
         for number, (case, arm) in enumerate(labels)
     ]
     calls = [*(paid(call, duration_ms=0.0017) for call in held[:3]), interrupted(held[3]), refused(held[4]), *held[5:]]
@@ -85,7 +87,7 @@ async def test_the_arms_and_trials_of_format_2_are_set_apart_with_the_same_total
                 flags = {"streamed", "background", "delivered", "measured", "probe"}
                 values = zip(table.columns, row, strict=True)
                 await database.write(table.upsert, *(bool(v) if c in flags and v is not None else v for c, v in values))
-    for case, score in (("s", 1.0), ("s#2", 0.0), ("both", 0.5), ("plain", 1.0)):
+    for case, score in (("s", 1.0), ("s#2", 0.0), ("both", 0.5), ("plain", 1.0), ("base", 0.25)):
         await database.write("INSERT INTO case_reports VALUES ('r', $1, 'finished', 1, $2, 1)", case, score)
 
     async with open_ledger(ledger_url) as ledger, open_ledger(str(tmp_path / "new.db"), create=True) as new:
@@ -93,7 +95,9 @@ async def test_the_arms_and_trials_of_format_2_are_set_apart_with_the_same_total
         assert await rows(ledger) == calls
         assert ledger.reader.balances.cases("r") == new.reader.balances.cases("r")
         assert ledger.reader.balances.runs() == new.reader.balances.runs()
-        assert ledger.reader.sample_scores(["r"], {}) == {("r", "x"): {(0, 1): 1}, ("r", ""): {(0.5,): 1, (1,): 1}}
+        unnamed = {(0.5,): 1, (1,): 1, (0.25,): 1}
+        assert ledger.reader.sample_scores(["r"], {}) == {("r", "x"): {(0, 1): 1}, ("r", ""): unnamed}
+        assert sorted(ledger.reader.called_arms(["r", "other"])) == [("r", "x"), ("r", "y")]
         endings = [(each.arm, each.ended) for each in ledger.reader.case_reports("r", case="both")]
         assert endings == [("", "finished"), ("x", "finished"), ("y", "finished")]
 

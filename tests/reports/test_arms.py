@@ -1,8 +1,12 @@
 """Arms, samples, trials and attempts, in the receipt, `cases`, `runs` and `compare`."""
 
+import asyncio
+import json
+
 import pytest
 
 from lanemeter.calls import Usage
+from lanemeter.ledger.ledger import open_ledger
 from lanemeter_client.names import trial_name
 from reports.calls import refused, row, said
 
@@ -16,6 +20,11 @@ def swept(arm, usd, samples, run="r", **named):
             case = trial_name(sample, trial)
             yield row(usd=usd, run=run, case=case, tags={"arm": arm} if arm else {})
             yield said(run, case, "finished", score, arm=arm, scores=named)
+
+
+async def announce(cases):
+    async with open_ledger("lanemeter.db") as ledger:
+        await ledger.record_run("r", expected_cases=cases)
 
 
 def arms(cli, run="r"):
@@ -41,8 +50,8 @@ def test_the_receipt_has_a_row_for_each_arm_and_no_blended_score(cli, fill):
 
 def test_an_arm_is_not_beaten_on_other_samples_or_an_unknown_cost(cli, fill):
     fill(*swept("x", "0.3", {"a": [0], "b": [0]}), *swept("fewer", "0.1", {"a": [1]}))
-    fill(*swept("unpriced", None, {"a": [1], "b": [1]}))
-    assert [arm["beaten_by"] for arm in arms(cli).values()] == [[], [], []]
+    fill(*swept("unpriced", None, {"a": [1], "b": [1]}), *swept("more trials", "0.1", {"a": [1, 1], "b": [1]}))
+    assert [arm["beaten_by"] for arm in arms(cli).values()] == [[], [], [], []]
     assert "cover different samples: they share 1 of 2" in cli("receipt", "r").words
 
 
@@ -63,6 +72,8 @@ def test_a_mean_is_over_samples_and_pass_k_goes_up_to_the_fewest_trials(cli, fil
 def test_only_the_arm_that_was_cut_is_partial_and_it_ranks_below_a_whole_one(cli, fill):
     fill(*swept("whole", "0.1", {"a": [1], "b": [0]}), *swept("cut", "0.1", {"a": [1], "b": [0]}, f1=1))
     fill(refused("judge", run="r", case="b", arm="cut"))
+    assert not arms(cli)["whole"]["score_is_complete"]  # its harness may have died with more to do
+    asyncio.run(announce(4))
     found = arms(cli)
     assert [(arm["score"]["mean"], arm["score_is_complete"]) for arm in found.values()] == [(1, False), (0.5, True)]
     assert (found["cut"]["cases"]["cut_short"], found["cut"]["scores"]["f1"]["scored"]) == (["b"], 1)
@@ -77,6 +88,33 @@ def test_calls_with_no_arm_join_their_ids_only_arm_unless_they_share_a_lane_with
     assert cli("runs", "--format", "json").json["runs"][0]["score"] == arm["score"]
     fill(*swept("", "0.1", {"a": [0]}, run="s"), *swept("new", "0.1", {"a": [1]}, run="s"))
     assert {name: arm["score"]["mean"] for name, arm in arms(cli, "s").items()} == {None: 0, "new": 1}
+
+
+def test_a_reported_case_is_one_though_its_first_call_came_before_the_tag(cli, fill):
+    fill(row(run="r", case="a"), *swept("x", "0.1", {"a": [1]}))
+    [arm] = arms(cli).values()
+    assert (arm["cost_usd_per_solved"], arm["score_is_complete"]) == ("0.2", True)
+    lines = cli("export", "--format", "kiln").out.splitlines()
+    assert [(line["arm"], line["score"], line["calls"]) for line in map(json.loads, lines)] == [("x", 1, 2)]
+
+
+def test_another_arms_report_does_not_stand_for_a_killed_baselines(cli, fill):
+    fill(*swept("", "0.1", {"a": [1]}), *swept("new", "0.1", {"a": [1], "b": [1]}), row(run="r", case="b"))
+    receipt = cli("receipt", "r", "--format", "json").json
+    assert (receipt["cases"]["unreported"], receipt["total"]["score_is_complete"]) == (["b"], False)
+
+
+def test_an_arm_with_no_scores_still_keeps_the_run_from_having_one(cli, fill):
+    fill(*swept("x", "0.1", {"a": [1]}), *swept("y", "3", {"a": [None]}))
+    assert "$3.10 2 arms" in cli("runs").words
+    record = cli("compare", "r", "r", "--format", "json").json
+    assert (record["score"], record["total"]["a"]["cost_usd_per_solved"], len(record["arms"])) == (None, None, 1)
+
+
+def test_the_rest_of_a_sweep_costs_what_its_own_arm_does(cli, fill):
+    fill(*swept("cheap", "0.01", {"a": [1], "b": [1]}), *swept("costly", "1", {"a": [1]}))
+    fill(refused(run="r", case="b", arm="costly"))
+    assert "The other 1 would cost about $1.00." in cli("receipt", "r").words
 
 
 C = {"run": "b", "case": "1"}
@@ -108,10 +146,11 @@ def test_a_case_that_starts_over_is_judged_on_its_last_attempt(cli, fill, calls,
     "calls",
     [
         [row(process="run-1", **C), row(process="run-2", usage=LONGER, **C)],
+        [row(process="run-1", usage=LONGER, **C), row(process="run-2", **C)],
         [row(process="replica", **C), row(process="another", **C)],
         [row(process="run-1", **C), row("judge", process="run-2", **C)],
     ],
-    ids=["its context goes on", "replicas of a server", "it is judged later"],
+    ids=["its context goes on", "a short second phase", "replicas of a server", "it is judged later"],
 )
 def test_a_case_that_goes_on_has_paid_nothing_twice(cli, fill, calls):
     fill(*calls)
@@ -156,6 +195,8 @@ def test_runs_with_several_arms_are_compared_arm_by_arm(cli, fill):
     assert cli("compare", "a", "b", "--arm", "y", "--format", "json").json["score"]["change"] == 1
     assert "A is a [x], B is b [y], on 2 cases" in cli("compare", "a", "b", "--arm", "x", "--arm", "y").words
     assert "a has no arm 'z'. Its arms: x, y." in cli("compare", "a", "b", "--arm", "z").err
+    fill(*swept("x", "0.1", {"1": [1], "2": [1]}, run="half"))
+    assert "Fails: half lacks y." in cli("compare", "a", "half", "--fail-score-below", "0").words
     fill(*swept("z", "0.1", {"1": [1]}, run="c"))
     assert "share no arm. Choose one of each with --arm" in " ".join(cli("compare", "a", "c").err.split())
 

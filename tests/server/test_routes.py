@@ -2,6 +2,7 @@
 
 import pytest
 
+from lanemeter_client.proxy import OWN_REQUEST_HEADER
 from rig import table
 
 CASES = "/lanemeter/cases"
@@ -32,6 +33,7 @@ async def test_a_report_with_no_arm_goes_to_the_only_arm_of_its_id(site, ledger_
     for case in ("one", "both", "base"):
         await post(site, {"run": "r", "case": case, "ended": "finished", "score": 1})
     await post(site, {"run": "r", "case": "both", "arm": "y", "trial": 2, "scores": {"f1": True}})
+    await post(site, {"run": "r", "case": "one", "score": 0}, headers={OWN_REQUEST_HEADER: "1"})  # made no call
     found = site.proxy.ledger.reader.case_reports("r")
     assert [(each.case, each.arm, each.ended, each.score, each.scores) for each in found] == [
         ("base", "", "finished", 1, {}),
@@ -39,6 +41,7 @@ async def test_a_report_with_no_arm_goes_to_the_only_arm_of_its_id(site, ledger_
         ("both", "x", "finished", None, {}),
         ("both", "y", "finished", None, {}),
         ("both#2", "y", None, None, {"f1": 1}),
+        ("one", "", None, 0, {}),
         ("one", "x", "finished", 1, {}),
     ]
 

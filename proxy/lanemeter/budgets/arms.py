@@ -18,6 +18,7 @@ class ArmProgress:
     def __init__(self) -> None:
         self._arms_by_id: dict[str | None, set[str]] = {}  # oldest first
         self._started: Counter[str] = Counter()  # by arm: how many of those ids
+        self._has_run: set[str] = set()  # the arms that have ever started a case
         self._level: set[str] = set()  # the arms that are kept level, since they share ids
         self._unserved: set[str] = set()  # the arms whose latest new case has not started
 
@@ -29,7 +30,12 @@ class ArmProgress:
     @property
     def awaits_first_case(self) -> bool:
         """Whether an arm that owes cases has started none, so that nothing shows their cost."""
-        return any(not self._started[arm] for arm in self.owed)
+        return not self._has_run.issuperset(self.owed)
+
+    @property
+    def has_moved_on(self) -> bool:
+        """Whether every arm that owes cases is asking to start others, as if in another order."""
+        return self._unserved.issuperset(self.owed)
 
     def is_owed(self, case: Bucket) -> bool:
         return case.arm in self._level and case.case in self._arms_by_id
@@ -48,13 +54,19 @@ class ArmProgress:
         self._unserved.add(case.arm)
         self._note_shared_id(case)
 
-    def note_start(self, case: Bucket) -> None:
+    def note_admission(self, case: Bucket) -> None:
         self._unserved.discard(case.arm)
         self.note_started(case)
+
+    def note_failure(self, case: Bucket) -> None:
+        """Note that a new case was refused whatever the money, so that no arm waits for its arm."""
+        self._unserved.discard(case.arm)
+        self._level.discard(case.arm)
 
     def note_started(self, case: Bucket) -> None:
         """Note that a case has started at some time, perhaps in another process."""
         self._note_shared_id(case)
+        self._has_run.add(case.arm)
         arms = self._arms_by_id.setdefault(case.case, set())
         if case.arm not in arms:
             arms.add(case.arm)

@@ -48,6 +48,11 @@ class CaseRecord(NamedTuple):
         return self.report.ending_after(self.started_us or 0) if self.report else None
 
     @property
+    def has_ended(self) -> bool:
+        """Whether its harness has reported an ending since its last call."""
+        return bool(self.report and self.report.ending_after(self.last_us))
+
+    @property
     def is_retried_after_error(self) -> bool:
         """Whether its report is only about an earlier attempt, which ended in an error."""
         if self.report is None:

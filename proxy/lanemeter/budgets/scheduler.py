@@ -361,6 +361,8 @@ class AdmissionRound:
         elif isinstance(verdict, Wait):
             self._wait(ticket, verdict, position)
         else:
+            if position and position.is_new and verdict.cause != "new_case":
+                position.cases.arms.note_failure(ticket.case)
             self._refuse(ticket, verdict)
 
     def _next_start_us(self) -> int:
@@ -545,8 +547,12 @@ class CaseTracker:
         for bucket in sorted(records, key=lambda bucket: records[bucket].started_us or 0):
             run = self._runs[bucket.run]
             run.to_read.discard(bucket)
+            report = records[bucket].report
+            if report and report.arm != bucket.arm and run.cases.has_baseline:
+                self._records[bucket] = records[bucket]._replace(report=None)  # another case's
+            run.cases.has_baseline |= report is not None and not report.arm
             is_waiting = bucket in self._queues.by_case
-            run.cases.observe(bucket, records[bucket], now_us, is_waiting=is_waiting)
+            run.cases.observe(bucket, self._records[bucket], now_us, is_waiting=is_waiting)
         for name in {bucket.run for bucket in records}:
             if self._queues.waits_for_cases(name):
                 self._set_aside_stuck_cases(name, now_us)
@@ -563,6 +569,8 @@ class CaseTracker:
         is_new = starts_anew(record, ticket.call.lane)
         if is_new:
             cases.arms.note_request(ticket.case)
+            if cases.arms.is_owed(ticket.case) and not cases.has_baseline:
+                cases.hand_over(ticket.case, ticket.call.lane)
         started_us = now_us if is_new or record.reported_ending else record.started_us or now_us
         by_client = ticket.is_named_by_client
         return CasePosition(cases, is_new, started_us, by_client, is_nested=bool(running_outers))

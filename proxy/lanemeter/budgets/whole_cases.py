@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from lanemeter.budgets.arms import ArmProgress
 from lanemeter.budgets.balances import Balance, Bucket
 from lanemeter.budgets.limits import Budget, CaseRecord, LaneBalances
-from lanemeter.cases import JUDGE_LANE, CaseState, ending_of
+from lanemeter.cases import JUDGE_LANE, CaseState, ending_of, implied_arm
 from lanemeter.money import Unit
 
 # `python -m benchmarks.whole_cases` measures the money and the time that these constants waste.
@@ -126,6 +126,7 @@ class _Attempt:
 
     before: LaneBalances = field(default_factory=dict)  # what its earlier attempts used
     used: dict[str, Balance] = field(default_factory=dict)  # by budget name
+    lanes: Collection[str] = ()
     last_us: int = 0
     state: CaseState = field(default_factory=CaseState)  # as last observed
     is_calling: bool = False
@@ -137,6 +138,7 @@ class RunCases:
 
     def __init__(self, budgets: Sequence[Budget]) -> None:
         self.reports_endings = False  # whether its harness is known to report them
+        self.has_baseline = False  # whether a case with no arm has been reported
         self.arms = ArmProgress()
         self._has_judge = False
         self._budgets = budgets
@@ -202,7 +204,7 @@ class RunCases:
     def start(self, case: Bucket, at_us: int, before: LaneBalances) -> None:
         """Note that a case's first call was admitted. `before` is what earlier attempts used."""
         self.set_aside(case)
-        self.arms.note_start(case)
+        self.arms.note_admission(case)
         # An earlier attempt's call may be in flight. Subtracted here, it would hide one of ours.
         before = {lane: replace(part, held_calls=0) for lane, part in before.items()}
         self._run((at_us, case), _Attempt(before, last_us=at_us, is_calling=True))
@@ -228,6 +230,7 @@ class RunCases:
         last_us = record.last_us
         has_called = last_us > attempt.last_us
         attempt.last_us = last_us
+        attempt.lanes = used.keys()
         self._last_call_us = max(self._last_call_us, last_us)
         attempt.used = {budget.name: budget.balance(used) for budget in self._budgets}
         attempt.is_calling = any(lane.held_calls for lane in used.values())
@@ -266,6 +269,17 @@ class RunCases:
             age = (self._started_us[case], case)
             self._stop(age, self._take(age), is_finished=False)
 
+    def hand_over(self, case: Bucket, lane: str) -> None:
+        """Set aside the other part of a case, if only one of the two names the arm.
+
+        That part has moved on to this lane, so the call must not wait for it to end.
+        """
+        for part, started_us in list(self._started_us.items()):
+            if part.case == case.case and bool(part.arm) != bool(case.arm):
+                lanes = self._running[started_us, part].lanes
+                if lanes and implied_arm({part.arm: lanes, case.arm: [lane]}):
+                    self.set_aside(part)
+
     def note_waiter(self, arrived_us: int) -> None:
         """Note that a call which arrived at this time waits for other cases."""
         self._last_waiter_us = max(self._last_waiter_us, arrived_us)
@@ -273,7 +287,8 @@ class RunCases:
     def write_off_if_idle(self, now_us: int) -> None:
         """Stop waiting for the cases that arms owe, if no case has run for a while."""
         idle_us = now_us - max(self._last_call_us, self._last_ending_us)
-        if not self._running and idle_us >= _OWED_CASE_US and self.arms.owed:
+        patience_us = _HANDOVER_US if self.arms.has_moved_on else _OWED_CASE_US
+        if not self._running and idle_us >= patience_us and self.arms.owed:
             self.arms.write_off()
 
     def break_deadlock(self, now_us: int, is_waiting: Callable[[Bucket], bool]) -> None:

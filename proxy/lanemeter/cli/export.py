@@ -3,11 +3,11 @@
 from collections import defaultdict
 from typing import Annotated, Literal
 
-from lanemeter.budgets.balances import Bucket, case_bucket
 from lanemeter.calls import Call
-from lanemeter.cases import CaseKey, CaseReport
+from lanemeter.cases import CaseKey
 from lanemeter.errors import UserError
 from lanemeter.reports import terminal
+from lanemeter.reports.cases import Case
 from lanemeter.reports.context import Context, select
 from lanemeter.reports.formatting import show_selection
 from lanemeter.reports.options import (
@@ -18,8 +18,8 @@ from lanemeter.reports.options import (
     SinceFilter,
     UntilFilter,
 )
+from lanemeter.reports.overview import read_overview
 from lanemeter.text import plural, printable
-from lanemeter_client.names import sample_and_trial
 from lanemeter_exporters import atif, kiln
 
 
@@ -41,40 +41,39 @@ def command(
     if form == "atif" and lane is None:
         lane = "agent"
     selection = select(context, run=run, case=case, lane=lane, since=since, until=until)
-    groups: dict[tuple[Bucket, str], list[Call]] = defaultdict(list)
-    for call in context.ledger.calls(selection):
-        groups[case_bucket(call), call.lane].append(call)
+    calls: list[Call] = []
+    cases = read_overview(context, selection, observers=[calls.append]).cases
+    by_id = {(case.run, case.name): case for case in cases}  # for calls whose arm is implied
+    groups: dict[tuple[CaseKey, str], list[Call]] = defaultdict(list)
+    for call in calls:
+        key = CaseKey(call.run, call.case or "", call.arm)
+        if call.case and key not in cases.by_key:
+            key = by_id[call.run, call.case].key
+        groups[key, call.lane].append(call)
     if not groups:
         scope = printable(show_selection(selection) or "the ledger")
         raise UserError(f"nothing to export: no calls seen in {scope}")
 
-    runs = {case.run for case, _ in groups if case.run}
-    stopped = context.ledger.stopped_cases(runs)
-    reports = {each.key: each for each in context.ledger.case_reports(*runs, case=selection.case)}
-
     document_of = atif.trajectory if form == "atif" else kiln.usage_record
     left_out = 0
-    for (bucket, _), calls in groups.items():
-        key = CaseKey(bucket.run, bucket.case or "", bucket.arm)
-        report = None if key in stopped else reports.get(key)
-        if document := document_of(calls, _case_fields(bucket, report)):
+    for (key, _), own in groups.items():
+        if document := document_of(own, _case_fields(cases.by_key.get(key) or Case(*key))):
             terminal.print_json_line(document)
         else:
             left_out += 1
     if left_out:
-        cases = plural(left_out, "case")
-        terminal.show(f"Left out {cases} in which no call reached a model.", stderr=True)
+        count = plural(left_out, "case")
+        terminal.show(f"Left out {count} in which no call reached a model.", stderr=True)
 
 
-def _case_fields(case: Bucket, report: CaseReport | None) -> dict[str, object]:
-    id_ = (report and report.alias) or case.case
-    sample, trial = sample_and_trial(id_) if id_ else (None, None)
+def _case_fields(case: Case) -> dict[str, object]:
+    """Return a case's names and scores. One with no name stands for the calls that have no id."""
     return {
         "run": case.run,
-        "case": case.case,
+        "case": case.name or None,
         "arm": case.arm or None,
-        "sample": sample,
-        "trial": trial,
-        "score": report.score if report else None,
-        "scores": report.scores if report else {},
+        "sample": case.sample or None,
+        "trial": case.trial if case.name else None,
+        "score": case.score,
+        "scores": dict(case.scores),
     }

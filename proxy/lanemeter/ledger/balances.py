@@ -47,14 +47,15 @@ _ACTIVE_CASES = f"""
         WHERE {IS_CASE_OF_RUN.format(run="run_bucket")} AND last_us >= $2
     )
 """
-# Joins a row of calls to its case's report. Calls with no arm that have no report of their own are
-# a part of another arm's case, so their failure counts against that one.
-IS_REPORT_OF = """
-    case_reports.run = {calls}.run AND case_reports."case" = {calls}."case" AND (
-        case_reports.arm = {calls}.arm OR {calls}.arm = '' AND NOT EXISTS (
-            SELECT 1 FROM case_reports AS own
-            WHERE own.run = {calls}.run AND own."case" = {calls}."case" AND own.arm = ''
-        )
+# These two state `implied_arm` in SQL, as far as scores depend on it. The second joins a row of
+# calls to its case's report.
+HAS_UNNAMED_ARM = (
+    "EXISTS (SELECT 1 FROM case_reports AS own WHERE own.run = {run} AND own.arm = '')"
+)
+IS_REPORT_OF = f"""
+    case_reports.run = {{calls}}.run AND case_reports."case" = {{calls}}."case" AND (
+        case_reports.arm = {{calls}}.arm
+        OR {{calls}}.arm = '' AND NOT {HAS_UNNAMED_ARM.format(run="{calls}.run")}
     )
 """
 # When the last unanswered call of each case and lane ended. As in a receipt, a request that the

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lanemeter.budgets.balances import Bucket
-from lanemeter.budgets.limits import Budget, LaneBalances, LimitKey, Pause
+from lanemeter.budgets.limits import Budget, CaseRecord, LimitKey, Pause
 from lanemeter.budgets.settlement import interrupt
 from lanemeter.calls import BATCH_API, HOUR_US, Call
 from lanemeter.cases import CaseReport
@@ -136,11 +136,18 @@ class Ledger:
         """Write endings and scores, in one commit."""
         await self._database.commit(Commit(_report_writes(reports)))
 
-    async def lanes_by_arm(self, run: str, case: str) -> dict[str, LaneBalances]:
-        """Return the balances of a case id, in each arm in which it has calls."""
-        query = all_arms_query(self._database.dialect, [Bucket("case", run, case)])
-        [found] = await self._database.look_up([query])
-        return {bucket.arm: lanes for bucket, lanes in to_balances(found).items()}
+    async def cases_of_id(self, run: str, case: str) -> dict[str, CaseRecord]:
+        """Return the record of a case id in each arm in which it has calls."""
+        balances = all_arms_query(self._database.dialect, [Bucket("case", run, case)])
+        sql = f'{tables.CASE_REPORTS.select} WHERE run = $1 AND "case" = $2'
+        balance_rows, report_rows = await self._database.look_up(
+            [balances, Query(sql, [run, case])]
+        )
+        reports = {report.arm: report for report in map(tables.to_report, report_rows)}
+        return {
+            bucket.arm: CaseRecord(lanes, report=reports.get(bucket.arm))
+            for bucket, lanes in to_balances(balance_rows).items()
+        }
 
     async def has_run(self, run: str) -> bool:
         sql = "SELECT 1 FROM balances WHERE bucket = $1"

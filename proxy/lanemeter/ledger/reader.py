@@ -12,6 +12,7 @@ from lanemeter.calls import call_id
 from lanemeter.cases import CaseKey, CaseReport, RunCounts, TrialScores
 from lanemeter.ledger import tables
 from lanemeter.ledger.balances import (
+    HAS_UNNAMED_ARM,
     IS_NAMED_CASE_OF_RUN,
     IS_OWN_RESULT,
     IS_REPORT_OF,
@@ -101,7 +102,8 @@ _CASE_COUNTS = f"""
             WHERE {IS_NAMED_CASE_OF_RUN.format(run="'run:' || name")} AND NOT EXISTS (
                 SELECT 1 FROM case_reports
                 WHERE run = name AND "case" = {{before_tab}}
-                    AND {_REST_OF_BUCKET} IN ("case", "case" || '\t' || arm)
+                    AND ({_REST_OF_BUCKET} = "case" || '\t' || arm OR {_REST_OF_BUCKET} = "case"
+                        AND (arm = '' OR NOT {HAS_UNNAMED_ARM.format(run="name")}))
             )
         ) ELSE 0 END,
         {_REPORTS_ENDINGS}
@@ -233,6 +235,18 @@ class LedgerReader(CallReader):
         for (run, arm, _), scores in trials.items():
             samples[run, arm][tuple(sorted(scores))] += 1
         return {key: +counts for key, counts in samples.items() if +counts}
+
+    def called_arms(self, runs: Collection[str]) -> list[tuple[str, str]]:
+        """Return each run and named arm in which a case has calls. No call is read."""
+        dialect = self._database.dialect
+        after_id = f"length({dialect.before_tab.format(_REST_OF_BUCKET)}) + 2"
+        sql = f"""
+            WITH named (name) AS ({dialect.each_of.format("$1")})
+            SELECT DISTINCT name, substr({_REST_OF_BUCKET}, {after_id})
+            FROM named CROSS JOIN balances
+            WHERE {IS_NAMED_CASE_OF_RUN.format(run="'run:' || name")} AND bucket LIKE '%\t%\t%'
+        """
+        return [(run, arm) for run, arm in self._database.fetch(sql, list(runs))]
 
     def stopped_cases(self, runs: Collection[str]) -> dict[CaseKey, float | None]:
         """Return the cases whose scores cannot count, each with its headline score if it has one.

@@ -63,13 +63,13 @@ class Arm:
     name: str
     cases: Cases
     lanes: Mapping[str, Tally]
-    bypassed: int  # calls of its run that are not counted in this arm, and may be its own
+    unattributed: int  # calls of its run that are not counted in this arm, and may be its own
     is_complete: bool
     solved_at: float
 
     @cached_property
     def total(self) -> Tally:
-        return total_of([*self.lanes.values(), Tally(bypassed=self.bypassed)])
+        return total_of([*self.lanes.values(), Tally(bypassed=self.unattributed)])
 
     @cached_property
     def samples(self) -> dict[str, TrialScores]:
@@ -109,20 +109,26 @@ class Arm:
 
     @cached_property
     def candidate(self) -> Candidate:
-        return candidate_of(self.name, self.cases, None, self.scores, self.bypassed)
+        return candidate_of(self.name, self.cases, None, self.scores, self.unattributed)
 
     def beaten_by(self, arms: Sequence["Arm"]) -> list["Arm"]:
         """Return the arms that are no worse in score or cost, and better in one.
 
-        Only arms with exact costs, and with scores for the very same samples, take part.
+        Only arms with exact costs, and with scores for as many trials of the same samples, take
+        part. A partial one never beats a whole one.
         """
         return [
             other
             for other in arms
             if other is not self
-            and other.samples.keys() == self.samples.keys()
+            and other._trials == self._trials
+            and (other.is_complete or not self.is_complete)
             and beats(other.candidate, self.candidate)
         ]
+
+    @cached_property
+    def _trials(self) -> dict[str, int]:
+        return {sample: len(scores) for sample, scores in self.samples.items()}
 
     @property
     def _all_cases(self) -> list[Case]:
@@ -146,17 +152,17 @@ def read_arms(
     arms = []
     for name, cases in by_arm.items():
         lanes = overview.totals.lanes
-        bypassed = overview.totals.total.bypassed
+        unattributed = overview.totals.total.bypassed
         if len(by_arm) > 1:
             lanes = _lanes_of(cases)
             if name and cases.uncalled and "" in by_arm:  # as after an import of scores
-                bypassed += total_of(_lanes_of(by_arm[""]).values()).calls
+                unattributed += total_of(_lanes_of(by_arm[""]).values()).calls
         arms.append(
             Arm(
                 name=name,
                 cases=cases,
                 lanes=lanes,
-                bypassed=bypassed,
+                unattributed=unattributed,
                 is_complete=is_complete or name in whole,
                 solved_at=solved_at,
             )

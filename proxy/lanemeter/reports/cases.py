@@ -11,6 +11,7 @@ use three more terms:
   costs.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -64,7 +65,7 @@ from lanemeter_client.names import sample_and_trial
 HARNESS_ERROR = "harness_error"
 _CSV_LANE_FIELDS = ("calls", "cost_usd", "cost_is_complete", *TOKEN_FIELDS, "tokens_are_complete")
 # A prompt that names the date or an id is not quite the same size twice.
-_RESTART_SIZE_TOLERANCE = 1.05
+_RESTART_SIZE_TOLERANCE = 0.05
 _NO_SCORES: Mapping[str, float] = MappingProxyType({})
 
 _Key = tuple[str | None, str, str]  # equals a `CaseKey`, and is far quicker to build for each call
@@ -155,12 +156,12 @@ class Case(Struct, gc=False):
             self._add_unanswered(kind)
 
     def join(self, other: "Case") -> None:
-        """Take in the calls that named no arm, which are in lanes of their own."""
-        self.lanes |= other.lanes
+        """Take in the calls that named no arm."""
+        self.lanes = lanes_of([self.lanes, other.lanes])
         if other.redone:
             self.redone = total_of(filter(None, (self.redone, other.redone)))
         if other.earlier_lanes:
-            self.earlier_lanes = (self.earlier_lanes or {}) | other.earlier_lanes
+            self.earlier_lanes = lanes_of([self.earlier_lanes or {}, other.earlier_lanes])
         self.stops += other.stops
         self.has_started |= other.has_started
         self.was_refused |= other.was_refused
@@ -182,7 +183,7 @@ class Case(Struct, gc=False):
             self.first_input = (lane, input_tokens)
         elif lane != self.first_input[0]:
             return
-        elif input_tokens <= _RESTART_SIZE_TOLERANCE * self.first_input[1]:
+        elif math.isclose(input_tokens, self.first_input[1], rel_tol=_RESTART_SIZE_TOLERANCE):
             self.redone = self.total
             if self.is_relaunched:
                 self._begin_attempt()
@@ -320,8 +321,8 @@ class Cases:
 
     def close(self, reports: Sequence[CaseReport] = (), stopped: Container[_Key] = ()) -> None:
         """Give each case its ending and its scores. Those of the `stopped` keys do not count."""
-        self._take_arms_from(reports)
-        arms_by_run = self._join_calls_without_arm()
+        self._place_calls_without_arm(reports)
+        arms_by_run = Counter(run for run, _ in {(run, arm) for run, _, arm in self.by_key})
         by_key: dict[_Key, CaseReport] = {}
         for report in reports:
             key: _Key = (report.run, report.case, report.arm)
@@ -347,30 +348,30 @@ class Cases:
             )
             case.ending = ending_of(state)
 
-    def _take_arms_from(self, reports: Sequence[CaseReport]) -> None:
-        """Put a case whose calls name no arm in that of its id's only report, as an import's."""
-        if not any(report.arm for report in reports):
-            return
-        reported = Counter((report.run, report.case) for report in reports)
-        called = Counter((run, name) for run, name, _ in self.by_key)
-        for report in reports:
-            case = self.by_key.get((report.run, report.case, ""))
-            if case and reported[report.run, report.case] == called[report.run, report.case] == 1:
-                case.arm = report.arm
-        self.by_key = {(case.run, case.name, case.arm): case for case in self}
+    def _place_calls_without_arm(self, reports: Sequence[CaseReport]) -> None:
+        """Move each id's calls that name no arm to the arm that is implied, if one is.
 
-    def _join_calls_without_arm(self) -> Counter[str | None]:
-        """Apply `implied_arm`, and return how many arms each run then has."""
-        in_arms: dict[tuple[str | None, str], dict[str, Case]] = defaultdict(dict)
-        for (run, name, arm), case in self.by_key.items():
-            if arm:
-                in_arms[run, name][arm] = case
-        for (run, name), by_arm in in_arms.items():
-            if part := self.by_key.get((run, name, "")):
-                lanes = {arm: case.lanes for arm, case in by_arm.items()}
-                if arm := implied_arm({**lanes, "": part.lanes}):
-                    by_arm[arm].join(self.by_key.pop((run, name, "")))
-        return Counter(run for run, _ in {(run, arm) for run, _, arm in self.by_key})
+        That arm may be known only from a report, as after an import.
+        """
+        with_baseline = {report.run for report in reports if not report.arm}
+        named = (key for key in self.by_key if key[2])
+        reported = {report.key for report in reports if report.arm}
+        arms_by_id: dict[tuple[str | None, str], set[str]] = defaultdict(set)
+        for run, name, arm in (*named, *reported):
+            arms_by_id[run, name].add(arm)
+        for (run, name), arms in arms_by_id.items():
+            part = self.by_key.get((run, name, ""))
+            if part is None or run in with_baseline:
+                continue
+            cases = {arm: self.by_key.get((run, name, arm)) for arm in arms}
+            lanes = {arm: case.lanes if case else () for arm, case in cases.items()}
+            is_reported = (run, name, min(arms)) in reported
+            if arm := implied_arm({**lanes, "": part.lanes}, is_reported=is_reported):
+                part.arm = arm
+                if case := cases[arm]:
+                    case.join(self.by_key.pop((run, name, "")))
+        if arms_by_id:
+            self.by_key = {(case.run, case.name, case.arm): case for case in self}
 
     def _add_uncalled(self, report: CaseReport) -> None:
         if report.score is not None or report.scores:

@@ -296,8 +296,10 @@ def _compare_match(match: Match, question: _Question) -> Comparison:
         for arm, own in groupby(sorted(scored, key=_arm_of), _arm_of)
     ]
 
+    has_several_arms = len({key.arm for key in match.trials}) > 1
+
     def total_record(half: Half, tally: Tally) -> SideTotalRecord:
-        solved = 0 if len(arms) > 1 else _count_solved(match, half, question)
+        solved = 0 if has_several_arms else _count_solved(match, half, question)
         return {
             **cost_record(tally),
             "cost_usd_per_solved": dollars(tally.cost_per(solved).known),
@@ -320,8 +322,8 @@ def _compare_match(match: Match, question: _Question) -> Comparison:
             **_change(total),
             "score_is_complete": a.side.score_is_complete and b.side.score_is_complete,
         },
-        "score": arms[0]["score"] if len(arms) == 1 else None,
-        "arms": arms if len(arms) > 1 else [],
+        "score": arms[0]["score"] if arms and not has_several_arms else None,
+        "arms": arms if has_several_arms else [],
         "moved": _moved(scored),
         "notes": [*_cost_notes(match, total, lanes), *_score_notes(match, arms)],
         "failures": _failures(match, lanes, arms, question),
@@ -496,6 +498,9 @@ def _failures(
     failures = []
     if _b_was_cut_short(match):
         failures.append(f"{match.b.name} was cut short, so its full cost is unknown.")
+    if match.by_arm and (missing := sorted(match.a.side.arms - match.b.side.arms)):
+        arms_of_a = some_of([show_arm(arm) for arm in missing])
+        failures.append(f"{match.b.name} lacks {arms_of_a}. To judge one arm, add --arm.")
     if question.max_rise is not None:
         failures += _cost_failures(match, lanes, question.max_rise)
     if question.floor is not None:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,13 +43,18 @@ class Remaining:
 
     @property
     def cost(self) -> Figure:
-        """Their cost at the mean of the uninterrupted cases, or unknown if there is none."""
-        finished = self._uninterrupted
-        if not finished:
+        """Their cost at the mean of their arms' uninterrupted cases. With none, it is unknown."""
+        by_arm: dict[str, list[Tally]] = defaultdict(list)
+        for case in self._uninterrupted:
+            by_arm[case.arm].append(total_of(case.last_attempt.values()))
+        if not by_arm:
             return Figure(None, is_exact=False)
-        total = total_of(part for case in finished for part in case.last_attempt.values())
-        nanousd = total.known_nanousd * self.cases // len(finished)
-        return Figure.of(nanousd, is_exact=total.cost.is_exact)
+        totals = {arm: total_of(cases) for arm, cases in by_arm.items()}
+        means = {arm: totals[arm].known_nanousd / len(cases) for arm, cases in by_arm.items()}
+        cases = self.overview.cases
+        known = [means[case.arm] for case in cases if case.needs_rerun and case.arm in means]
+        nanousd = sum(known) + (self.cases - len(known)) * statistics.fmean(means.values())
+        return Figure.of(round(nanousd), is_exact=total_of(totals.values()).cost.is_exact)
 
     def top_up(self, status: BudgetStatus, *, has_refused: bool) -> int:
         """Return what a limit lacks for these cases to finish, with a margin, or 0."""

@@ -43,21 +43,25 @@ def read_scores(
     """Return each run's score, as every report shows it. A stopped case's score does not count."""
     stopped = ledger.stopped_cases(runs)
     partial = ledger.partial_runs(runs) | {case.run for case in stopped}
-    arms_by_run: dict[str, list[Counter[TrialScores]]] = {run: [] for run in runs}
-    for (run, _), samples in ledger.sample_scores(runs, stopped).items():
-        arms_by_run[run].append(samples)
+    samples: dict[str, Counter[TrialScores]] = defaultdict(Counter)
+    arms: dict[str, set[str]] = defaultdict(set)
+    for (run, arm), own in ledger.sample_scores(runs, stopped).items():
+        samples[run] += own
+        arms[run].add(arm)
+    for run, arm in ledger.called_arms(arms):
+        arms[run].add(arm)
     scores = {}
-    for run, arms in arms_by_run.items():
-        scores[run] = scores_of(sum(arms, Counter()), solved_at, is_complete=run not in partial)
-        if len(arms) > 1:
-            scores[run] = scores[run]._replace(mean=None, arms=len(arms))
+    for run in runs:
+        scores[run] = scores_of(samples[run], solved_at, is_complete=run not in partial)
+        if len(arms[run]) > 1:
+            scores[run] = scores[run]._replace(mean=None, arms=len(arms[run]))
     return scores
 
 
 def whole_arms(ledger: LedgerReader, run: str) -> set[str]:
     """Return the arms of a partial run whose own scores are complete.
 
-    Such an arm has finished every id that any arm has, and the harness has no more for it.
+    Such an arm has finished every id that any arm has, and the harness has counted no more.
     """
     reports = ledger.case_reports(run)
     aliases = {report.case: report.alias for report in reports if report.alias}
@@ -65,7 +69,7 @@ def whole_arms(ledger: LedgerReader, run: str) -> set[str]:
     seen += [(case.case, case.arm) for case in ledger.balances.cases(run) if case.case]
     ids = {aliases.get(case, case) for case, _ in seen}
     arms = {arm for _, arm in seen if arm} | {report.arm for report in reports}
-    has_more = len(ids) * len(arms) < (ledger.run_counts(run).expected_cases or 0)
+    has_more = len(ids) * len(arms) < (ledger.run_counts(run).expected_cases or math.inf)
     if len(arms) < 2 or has_more or any(pause.holds_up(run) for pause in ledger.pauses()):
         return set()
     stopped = ledger.stopped_cases([run])

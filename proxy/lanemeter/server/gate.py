@@ -153,6 +153,7 @@ class Gate:
     def note_ending(self, case: Bucket) -> None:
         """Note that the ledger has a new report on a case, which other cases may be waiting for."""
         self._scheduler.cases.note_change(case)
+        self._scheduler.cases.note_change(case._replace(arm=""))  # any part that named no arm
         self._queues.wake_for_cases({case.run})
         if self._queues.woken:
             self._has_work.set()

@@ -24,6 +24,7 @@ from lanemeter.server.rejections import Rejection
 from lanemeter.server.tagging import RequestTarget, checked_id, pinned
 from lanemeter.state import HarnessResume, ProxyState
 from lanemeter_client.names import arm_name, case_name, trial_name
+from lanemeter_client.proxy import OWN_REQUEST_HEADER
 
 # Browsers and crawlers ask every host for these files. Such requests must not reach a provider.
 _BROWSER_FILES = (
@@ -145,12 +146,15 @@ class OwnRoutes:
             raise Rejection(405, "method_not_allowed", "This route takes POST.", {"Allow": "POST"})
         document = await body.decompress(await body.read())
         if target.path == _CASES:
-            await self._record_case(document, target.pairs.get("run"), key)
+            by_client = OWN_REQUEST_HEADER in request.headers
+            await self._record_case(document, target.pairs.get("run"), key, by_client=by_client)
         else:
             await self._record_run(document, target.pairs.get("run"), key)
         return web.Response(status=204)
 
-    async def _record_case(self, document: bytes, run_in_path: str | None, key: Key | None) -> None:
+    async def _record_case(
+        self, document: bytes, run_in_path: str | None, key: Key | None, *, by_client: bool
+    ) -> None:
         expected = (
             'run, case, and any of ended ("finished" or "error"), score (a finite number) '
             "and scores (numbers by name)"
@@ -170,17 +174,23 @@ class OwnRoutes:
             score=None if posted.score is None else float(posted.score),
             scores={case_name(name): float(score) for name, score in posted.scores.items()},
         )
-        reports = [report] if report.arm else await self._in_arms(report)
+        reports = [report] if report.arm else await self._in_arms(report, by_client=by_client)
         await self.ledger.record_cases(reports)
         for each in reports if report.ended else ():
             self.gate.note_ending(Bucket("case", each.run, each.case, arm=each.arm))
 
-    async def _in_arms(self, report: CaseReport) -> list[CaseReport]:
+    async def _in_arms(self, report: CaseReport, *, by_client: bool) -> list[CaseReport]:
         """Give a report that names no arm to the arm that its id ran in.
 
-        If there are several, each has ended, but the scores can be given to none of them.
+        If there are several, each has ended, but the scores can be given to none of them. The
+        client reports from inside a case, so its report is not about one that has already ended.
         """
-        lanes_by_arm = await self.ledger.lanes_by_arm(report.run, report.case)
+        cases = await self.ledger.cases_of_id(report.run, report.case)
+        lanes_by_arm = {
+            arm: case.lanes
+            for arm, case in cases.items()
+            if not (by_client and arm and case.has_ended)
+        }
         arm = implied_arm(lanes_by_arm)
         if arm or "" in lanes_by_arm or not lanes_by_arm:
             return [replace(report, arm=arm)]

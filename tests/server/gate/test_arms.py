@@ -12,8 +12,9 @@ from server.gate.driver import Driver, state, states
 class Arm:
     """Runs its ids in order, `at_once` at a time. Each case is one call, which takes `steps` steps."""
 
-    def __init__(self, name, cost, *, steps=1, at_once=3, ids=range(12)):
+    def __init__(self, name, cost, *, steps=1, at_once=3, ids=range(12), model="m"):
         self.name, self.cost, self.steps, self.at_once = name, cost, steps, at_once
+        self.model = model
         self.todo = deque(map(str, ids))
         self.calling = {}
         self.finished = []
@@ -28,7 +29,8 @@ class Arm:
             if self.calling[ticket] == self.steps or state(ticket) not in ("admitted", "waiting"):
                 del self.calling[ticket]
         while self.todo and len(self.calling) < self.at_once:
-            self.calling[gate.enter(self.cost, case=self.todo.popleft(), arm=self.name, outer=())] = 0
+            ticket = gate.enter(self.cost, case=self.todo.popleft(), arm=self.name, model=self.model, outer=())
+            self.calling[ticket] = 0
 
 
 async def sweep(gate, *arms):
@@ -62,6 +64,39 @@ async def test_no_arm_waits_while_money_is_ample(capped):
             await arm.step(gate)
         await gate.pass_time()
     assert (len(quick.finished), slow.finished) == (12, [])
+
+
+async def test_no_arm_waits_for_one_whose_every_call_is_refused(capped):
+    good = Arm("good", 10)
+    assert await sweep(capped(10**6), good, Arm("typo", 10, model="unpriced", at_once=1, ids=range(4))) < 10
+    assert len(good.finished) == 12
+
+
+async def test_a_case_whose_first_lane_names_no_arm_neither_waits_for_itself_nor_is_cut(capped):
+    gate = capped(155)
+    outcomes = []
+    for case in map(str, range(9)):
+        for lane, arm, cost in (("synthetic_user", "", 5), ("agent", "b", 10), ("judge", "b", 5)):
+            ticket = await gate.ask(cost, lane=lane, case=case, arm=arm, outer=())
+            outcomes.append(state(ticket))
+            if state(ticket) != "admitted":
+                break
+            await gate.settle(ticket, cost)
+        await gate.report(case, arm="b")
+        await gate.pass_time()
+    assert outcomes == ["admitted"] * 21 + ["budget_exceeded"] * 2
+
+
+async def test_a_baseline_does_not_take_another_arms_ending_for_its_own(capped):
+    gate = capped(230)
+    for case in "01":
+        await gate.spend(90, case=case, outer=())
+        if case == "0":
+            await gate.spend(10, case=case, outer=())
+            await gate.report(case)
+        await gate.spend(1, case=case, arm="new")
+        await gate.report(case, arm="new")
+    assert state(await gate.ask(10, case="1", outer=())) == "admitted"
 
 
 async def test_arms_that_take_turns_are_cut_at_the_same_sample(capped):

@@ -36,6 +36,12 @@ UPDATE calls SET arm = COALESCE({tag_arm}, '') WHERE tags LIKE '%"arm"%';
 CREATE TABLE arms_of_ids AS
 SELECT COALESCE(run, '') AS run, "case", arm FROM calls WHERE arm <> '' AND "case" IS NOT NULL GROUP BY 1, 2, 3;
 CREATE INDEX arms_of_ids_by_id ON arms_of_ids (run, "case");
+-- Calls with no arm count as one more if they came last in a lane that an arm used, as a baseline's would.
+INSERT INTO arms_of_ids
+SELECT DISTINCT run, "case", '' FROM calls
+WHERE (run, "case") IN (SELECT run, "case" FROM arms_of_ids)
+GROUP BY run, "case", lane
+HAVING MAX(CASE WHEN arm = '' THEN id END) > MAX(CASE WHEN arm <> '' THEN id END);
 
 DELETE FROM balances WHERE bucket IN (SELECT 'case:' || run || '{tab}' || "case" FROM arms_of_ids);
 INSERT INTO balances
@@ -81,7 +87,7 @@ INSERT INTO case_reports (run, "case", arm, ended, ended_us, score, scored_us)
 SELECT run, "case", arm, ended, ended_us, CASE WHEN arms = 1 THEN score END, CASE WHEN arms = 1 THEN scored_us ELSE 0 END
 FROM reports_by_id
 JOIN (SELECT run, "case", arm, COUNT(*) OVER (PARTITION BY run, "case") AS arms FROM arms_of_ids) AS ids USING (run, "case")
-WHERE arms = 1 OR ended IS NOT NULL;
+WHERE arm <> '' AND (arms = 1 OR ended IS NOT NULL);
 INSERT INTO case_reports (run, "case", arm, ended, ended_us, score, scored_us)
 SELECT run, "case", '', ended, ended_us, score, scored_us
 FROM (
