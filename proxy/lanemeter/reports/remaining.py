@@ -164,7 +164,7 @@ def _ran_out(budget: str, stops: Iterable[Stop]) -> bool:
 def has_reset(status: BudgetStatus) -> bool:
     """Return whether the status is of a window that is over."""
     bucket = status.bucket
-    return bucket != bucket_of(bucket.per, bucket.run, bucket.case, now_us())
+    return bucket.window != bucket_of(bucket.per, bucket.run, bucket.case, now_us()).window
 
 
 def _case_top_up(status: BudgetStatus) -> int:
