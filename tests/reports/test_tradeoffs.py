@@ -3,17 +3,17 @@ from lanemeter.ledger.selection import CallRow
 from lanemeter.reports.cases import Cases
 from lanemeter.reports.scores import scores_of
 from lanemeter.reports.tally import Figure
-from lanemeter.reports.tradeoffs import best_tradeoffs, candidate_of
+from lanemeter.reports.tradeoffs import beats, best_tradeoffs, candidate_of, rank_of
 from reports.calls import on_plan, refused, row, unmeasured
 
 DOLLAR = 10**9
 
 
-def candidate(name, score, *calls, lane="agent"):
+def candidate(name, score, *calls, lane="agent", is_complete=True):
     cases = Cases()
     cases.add([CallRow.of(call) for call in calls])
     cases.close([CaseReport(None, "a", 2**60, score=score)])
-    return candidate_of(name, cases, lane, scores_of({} if score is None else {score: 1}))
+    return candidate_of(name, cases, lane, scores_of({} if score is None else {(score,): 1}, is_complete=is_complete))
 
 
 def test_the_cost_is_one_lanes_mean_over_the_cases_that_were_uninterrupted():
@@ -41,3 +41,10 @@ def test_a_cost_that_is_not_known_never_wins():
     honest = candidate("honest", 0.1, row(usd="50", case="a"))
     assert [each.name for each in others if each.is_plotted] == ["lower bound"]
     assert best_tradeoffs([*others, honest]) == [honest]
+
+
+def test_a_partial_score_never_beats_or_outranks_a_whole_one():
+    partial = candidate("partial", 1, row(usd="1", case="a"), is_complete=False)
+    whole = candidate("whole", 0.1, row(usd="9", case="a"))
+    assert not beats(partial, whole) and best_tradeoffs([partial, whole]) == [whole]
+    assert rank_of(whole.scores, 9) < rank_of(partial.scores, 1)

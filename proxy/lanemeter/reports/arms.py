@@ -39,7 +39,7 @@ from lanemeter.reports.scores import (
     whole_arms,
 )
 from lanemeter.reports.tally import Figure, Tally, lanes_of, total_of
-from lanemeter.reports.tradeoffs import Candidate, beats, candidate_of
+from lanemeter.reports.tradeoffs import Candidate, beats, candidate_of, rank_of
 
 
 class ArmRecord(CostRecord):
@@ -196,12 +196,7 @@ def arm_records(arms: Sequence[Arm]) -> list[ArmRecord]:
 
 def best_first(arms: Sequence[Arm]) -> list[Arm]:
     """Sort by score. A partial one is never ranked above a whole one."""
-
-    def rank(arm: Arm) -> tuple[bool, bool, float, int]:
-        mean = arm.scores.mean
-        return mean is None, not arm.is_complete, -(mean or 0), arm.total.known_nanousd
-
-    return sorted(arms, key=rank)
+    return sorted(arms, key=lambda arm: rank_of(arm.scores, arm.total.known_nanousd))
 
 
 # The table

@@ -1,10 +1,13 @@
 """Score against cost, for runs or arms, and which of them no other beats on both."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lanemeter.reports.cases import Cases
-from lanemeter.reports.scores import Scores
+from lanemeter.reports.formatting import show_arm
+from lanemeter.reports.scores import Scores, by_sample, scores_of
+from lanemeter.reports.sides import Side
 from lanemeter.reports.tally import Figure, Tally
 
 
@@ -66,10 +69,28 @@ def candidate_of(
     )
 
 
+def candidates_in(side: Side, lane: str | None) -> dict[str, Candidate]:
+    """Return a side as one candidate, under "", or else each of its several arms by name."""
+    parts = {"": side.cases}
+    if side.has_several_arms:
+        parts = {show_arm(arm): cases for arm, cases in side.cases.by_arm().items()}
+    candidates = {}
+    for arm, cases in parts.items():
+        samples = by_sample((case.sample, case.score) for case in (*cases, *cases.uncalled))
+        scores = scores_of(Counter(samples.values()), is_complete=side.score_is_complete)
+        candidates[arm] = candidate_of(side.name, cases, lane, scores, side.bypassed)
+    return candidates
+
+
 def _merge_lane(total: Tally, lanes: Mapping[str, Tally], lane: str | None) -> None:
     for name, tally in lanes.items():
         if lane in (None, name):
             total.merge(tally)
+
+
+def rank_of(scores: Scores, nanousd: int) -> tuple[float, ...]:
+    """Return a key that sorts the best score first, and never a partial one above a whole one."""
+    return scores.mean is None, not scores.is_complete, -(scores.mean or 0), nanousd
 
 
 def best_tradeoffs(candidates: Iterable[Candidate]) -> Sequence[Candidate]:
@@ -80,7 +101,12 @@ def best_tradeoffs(candidates: Iterable[Candidate]) -> Sequence[Candidate]:
 
 
 def beats(one: Candidate, other: Candidate) -> bool:
-    """Return whether one is better in cost or score, and no worse in the other, on exact costs."""
+    """Return whether one is better in cost or score, and no worse in the other, on exact costs.
+
+    A partial score never beats a whole one.
+    """
+    if other.scores.is_complete and not one.scores.is_complete:
+        return False
     if not all(each.is_plotted and each.cost_per_case.is_exact for each in (one, other)):
         return False
     cost, score = one.cost_and_score
