@@ -277,6 +277,17 @@ class LedgerReader(CallReader):
                 unfinished.update(filter(pause.holds_up, runs))
         return unfinished
 
+    def arms(self, runs: Collection[str]) -> dict[str, list[str]]:
+        """Return the arms that each run's calls and reports name, with "" if some name none."""
+        sql = """
+            SELECT DISTINCT run, arm FROM calls WHERE run = ANY($1)
+            UNION SELECT DISTINCT run, arm FROM case_reports WHERE run = ANY($1)
+        """
+        arms: dict[str, list[str]] = {run: [] for run in runs}
+        for run, arm in sorted(map(tuple, self._database.fetch(sql, list(runs)))):
+            arms[run].append(arm)
+        return arms
+
     def has_finished_case(self, run: str) -> bool:
         """Return whether the run's harness has reported any case as finished."""
         sql = "SELECT 1 FROM case_reports WHERE run = $1 AND ended = 'finished' LIMIT 1"
