@@ -1,8 +1,10 @@
 """A page as a reader sees it, without a browser."""
 
 from html.parser import HTMLParser
+from urllib.parse import urlencode
 
 BROWSER = {"Accept": "text/html"}
+NAMES = ['"><img src=x onerror=alert(1)>', "..", "javascript:a/b?c=d&run=e#f {{ 7*7 }} %2F + é 評"]
 _VOID = {"meta", "link", "input", "br"}
 _UNSEEN = {"style", "script", "title"}
 
@@ -44,13 +46,20 @@ class Shown(HTMLParser):
     def tags(self):
         return {tag for tag, _ in self.elements}
 
+    def values_of(self, tag, attribute):
+        return [attrs[attribute] for name, attrs in self.elements if name == tag and attribute in attrs]
+
     @property
     def needs_attention(self):
         return any("notice" in attrs.get("class", "") for _, attrs in self.elements)
 
 
-async def visit(site, address, status=200, headers=None):
-    reply = await site.get(address, headers=BROWSER | (headers or {}))
+def address(view="", **query):
+    return f"/lanemeter/{view}?{urlencode(query)}"
+
+
+async def visit(site, target, status=200, headers=None):
+    reply = await site.get(target, headers=BROWSER | (headers or {}))
     page = Shown(reply.body.decode())
     assert (reply.status, reply.headers["Content-Type"]) == (status, "text/html; charset=utf-8"), page.text
     return page

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from lanemeter.budgets.settlement import refuse
 from lanemeter.calls import SECOND_US, Call, Usage, call_id
 from lanemeter.cases import CaseReport
+from lanemeter_client.names import trial_name
 
 HOUR_US = 3600 * SECOND_US
 
@@ -21,13 +22,15 @@ class Sweep:
     cases: int = 60
     is_cached: bool = True
     unjudged: int = 0  # the last cases, whose judge is refused
+    arm: str = ""
+    trials: int = 1  # of each sample
 
     def rows(self, prices, now_us):
         """Its calls, and what its harness reported."""
-        dice = random.Random(self.run)
+        dice = random.Random(self.run + self.arm)
         calls, reports = [], []
         for number in range(self.cases):
-            case = f"retail-{number:03}"
+            case = trial_name(f"retail-{number // self.trials:03}", number % self.trials + 1)
             at_us = now_us - round(self.hours_ago * HOUR_US) + (number * 20 + dice.randrange(60)) * SECOND_US
             for lane, provider, model, usage in self._turns(dice):
                 call = Call(
@@ -38,6 +41,7 @@ class Sweep:
                     api="chat",
                     run=self.run,
                     case=case,
+                    arm=self.arm,
                     model=model,
                     outcome="ok",
                     delivered=True,
@@ -50,7 +54,9 @@ class Sweep:
                 calls.append(replace(call, cost_basis=cost.basis, cost_nanousd=cost.nanousd))
                 at_us += round(call.duration_ms * 1000) + dice.randrange(SECOND_US)
             if number < self.cases - self.unjudged:
-                reports.append(CaseReport(self.run, case, at_us, "finished", float(dice.random() < self.skill)))
+                score = float(dice.random() < self.skill)
+                named = {"polite": float(len(calls) % 7 > 0)} if self.arm else {}
+                reports.append(CaseReport(self.run, case, at_us, "finished", score, arm=self.arm, scores=named))
             else:
                 unsent = replace(calls[-1], usage=Usage(), measured=False, duration_ms=None, delivered=None)
                 calls[-1] = refuse(unsent, "budget_exceeded", 403, "judge-per-run")
@@ -77,6 +83,15 @@ WEEK = (
     Sweep("sonnet-no-cache", "claude-sonnet-4-5", 0.7, hours_ago=52, is_cached=False),
     Sweep("haiku-fast", "claude-haiku-4-5", 0.55, hours_ago=75),
     Sweep("gpt-5-mini", "gpt-5-mini", 0.5, hours_ago=99),
+)
+
+ARMS = tuple(
+    Sweep("which-model", model, skill, hours_ago=3, arm=arm, trials=3)
+    for arm, model, skill in (
+        ("anthropic/claude-sonnet-4-5 temperature=0.7 level=hard", "claude-sonnet-4-5", 0.8),
+        ("anthropic/claude-opus-4-5", "claude-opus-4-5", 0.7),
+        ("openai/gpt-5-mini", "gpt-5-mini", 0.5),
+    )
 )
 
 

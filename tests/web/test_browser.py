@@ -11,10 +11,11 @@ from lanemeter.config.loading import load_config
 from lanemeter.config.prices import price_book
 from lanemeter.ledger.ledger import now_us
 from lanemeter.money import show_usd, to_nanousd
+from lanemeter.reports.formatting import show_score
 from lanemeter.web import rendering
 from reports.calls import row, unmeasured
 from rig import budget, needs_program, table, unused_port
-from web.sweeps import WEEK, Sweep, write_sweeps
+from web.sweeps import ARMS, WEEK, Sweep, write_sweeps
 
 pytestmark = [pytest.mark.slow, pytest.mark.isolated]
 
@@ -26,6 +27,10 @@ VIEWS = (
     "?run=sonnet-nightly&case=retail-119",
     "scores",
     "compare?a=opus-baseline&b=haiku-fast",
+    "?run=which-model",
+    "?run=which-model&case=retail-001%232&arm=" + ARMS[0].arm.replace(" ", "+"),
+    "compare?a=which-model&b=which-model&score=polite",
+    "compare?a=which-model%09openai/gpt-5-mini&b=which-model%09anthropic/claude-opus-4-5",
     "totals",
     "?run=sonet",
 )
@@ -68,6 +73,12 @@ def tile(page, label):
     return page.locator(f'#tiles [data-key="{label}"] strong')
 
 
+async def check_comparison(page, printed):
+    await expect(page.locator("#comparison .sum")).to_have_count(2)
+    for line in await page.locator("#comparison tr[class]").all():
+        assert " ".join((await line.inner_text()).split()) in " ".join(printed.split())
+
+
 async def test_from_runs_to_a_run_to_a_case_with_the_commands_figures(site, page):
     await serve_week(site)
     await page.goto(site.url)
@@ -105,20 +116,51 @@ async def test_from_the_plot_to_a_comparison_with_the_commands_figures(site, pag
     await page.goto(site.url)
     await page.get_by_role("link", name="Score against cost").click()
     await expect(page.locator("#plot circle")).to_have_count(len(WEEK))
-    agent = (await cli_json(site, "receipt", "haiku-fast"))["lanes"][0]
-    await expect(page.locator('[data-key="haiku-fast"] strong')).to_have_text(usd(agent["cost_usd_per_case"]["mean"]))
+    total = (await cli_json(site, "receipt", "haiku-fast"))["total"]
+    await expect(page.locator('[data-key="haiku-fast"] strong')).to_have_text(usd(total["cost_usd_per_case"]["mean"]))
 
     await page.get_by_label("A, the baseline").select_option("opus-baseline")
     await page.get_by_label("B, against it").select_option("haiku-fast")
     await page.get_by_role("button", name="Compare").click()
     _, printed, _ = await site.cli("compare", "opus-baseline", "haiku-fast")
-    for line in await page.locator("#comparison .sum, #comparison .lane").all():
-        assert " ".join((await line.inner_text()).split()) in " ".join(printed.split())
-    await expect(page.locator("#comparison .sum")).to_have_count(2)
+    await check_comparison(page, printed)
 
     await page.go_back()
     await page.locator("#plot").get_by_role("link", name="sonnet-no-cache").click()
     await expect(page.locator("#money")).to_contain_text("Caching could save an estimated $")
+
+
+async def test_from_a_run_to_its_arms_compared_to_a_sample_that_moved_to_a_case(site, page):
+    await serve_week(site, sweeps=ARMS)
+    await page.goto(site.url)
+    await expect(page.locator("#runs td.score")).to_have_text("3 arms")
+    await page.get_by_role("link", name="which-model").click()
+    for arm in (await cli_json(site, "receipt", "which-model"))["arms"]:
+        line = page.locator(f'#arms [data-key="{arm["arm"]}"]')
+        await expect(line.locator("strong")).to_have_text([show_score(arm["score"]["mean"]), usd(arm["cost_usd"])])
+        await expect(line.locator("td").last).to_have_text(usd(arm["cost_usd_per_solved"]))
+        await expect(line.locator(".pill")).to_have_text(["beaten"] if arm["beaten_by"] else [])
+
+    a, b = ARMS[2].arm, ARMS[0].arm
+    await page.get_by_label("A, the baseline").select_option(label=a)
+    await page.get_by_label("B, against it").select_option(label=b)
+    await page.get_by_role("button", name="Compare").click()
+    words = ("compare", "which-model", "which-model", "--arm", a, "--arm", b)
+    await check_comparison(page, (await site.cli(*words))[1])
+
+    await page.get_by_role("combobox", name="Score").select_option("polite")
+    await page.get_by_role("button", name="Compare").click()
+    await expect(page.locator("#comparison")).to_contain_text("Score, polite")
+    moved = (await cli_json(site, *words, "--score", "polite"))["moved"]
+    await expect(page.locator("#moved td.name")).to_have_text([each["sample"] for each in moved])
+
+    await page.locator("#moved td.trials").nth(1).get_by_role("link").nth(2).click()
+    await expect(page.locator("#identity")).to_have_text(f"Arm {b}, sample {moved[0]['sample']}, trial 3")
+    cases = await cli_json(site, "cases", "--run", "which-model")
+    (case,) = (each for each in cases if (each["arm"], each["sample"], each["trial"]) == (b, moved[0]["sample"], 3))
+    await expect(tile(page, "Total")).to_have_text(usd(case["cost_usd"]))
+    await expect(tile(page, "polite")).to_have_text(show_score(case["scores"]["polite"]))
+    await expect(page.locator("#calls tr[data-key]")).to_have_count(min(case["calls"], rendering.PAGE_SIZE))
 
 
 async def tab_to(page, text):
@@ -186,7 +228,7 @@ async def test_figures_update_in_place_say_when_stale_and_survive_a_restart(site
 
 
 async def test_every_view_fits_wide_and_narrow_and_fetches_nothing_else(site, page):
-    await serve_week(site, sweeps=[*WEEK, Sweep(LONG_NAME, "gpt-5", 0.5, hours_ago=1, cases=3)])
+    await serve_week(site, sweeps=[*WEEK, *ARMS, Sweep(LONG_NAME, "gpt-5", 0.5, hours_ago=1, cases=3)])
     await site.proxy.ledger.record([row(usd="1234.5", run="costly"), unmeasured(run="costly")])
     saved = site.folder / "report.html"
     saved.write_text((await site.cli("report", "--run", LONG_NAME, "--format", "html"))[1])

@@ -1,7 +1,6 @@
 import asyncio
 import re
 import shlex
-from urllib.parse import urlencode
 
 import pytest
 from yarl import URL
@@ -11,18 +10,11 @@ from lanemeter.cases import CaseReport
 from lanemeter.web.routes import VIEWS
 from reports.calls import on_plan, refused, row, unmeasured
 from rig import PRICE, answer, budget, eventually, prompt
-from web.markup import BROWSER, record, visit
-
-MARKUP = '"><img src=x onerror=alert(1)>'
-NAMES = [MARKUP, "..", "javascript:a/b?c=d&run=e#f {{ 7*7 }} %2F + é 評"]
+from web.markup import BROWSER, NAMES, address, record, visit
 
 
 def scored(run, **scores):
     return [CaseReport(run, case, 2**60, "finished", score) for case, score in scores.items()]
-
-
-def address(view="", **query):
-    return f"/lanemeter/{view}?{urlencode(query)}"
 
 
 async def test_an_empty_ledger_shows_base_urls_that_work(site):
@@ -189,36 +181,41 @@ async def test_a_case_with_no_run_has_a_view_too(site):
     assert "Calls in time" in (await visit(site, (await visit(site, "/lanemeter/totals")).links["lone"])).text
 
 
-async def test_runs_are_plotted_by_the_agents_cost_and_any_two_compared(site):
+async def test_runs_are_plotted_by_one_lanes_cost_or_all_and_any_two_compared(site):
     await site.serve()
     for run, agent, judge, score in (("cheap", "1", "9", 0.5), ("good", "3", "1", 1), ("beaten", "4", "1", 0.5)):
         calls = [row(lane, usd, run=run, case=c) for lane, usd in (("agent", agent), ("judge", judge)) for c in "ab"]
         await record(site, *calls, reports=scored(run, a=score, b=score))
     await record(site, on_plan(run="plan", case="a"), row(run="unscored", case="a"), reports=scored("plan", a=1))
-    page = await visit(site, "/lanemeter/scores")
+    page = await visit(site, address("scores", lane="agent"))
+    assert "Costs count only agent" in page.text
     assert page.tooltips == ["good: 1 at $3.00 a case", "cheap: 0.5 at $1.00 a case", "beaten: 0.5 at $4.00 a case"]
     assert re.findall(r"(\w+) best", page.parts["ranking"]) == ["good", "cheap"]
-    assert re.findall(r"(\w+) best", (await visit(site, address("scores", lane="all"))).parts["ranking"]) == ["good"]
+    assert re.findall(r"(\w+) best", (await visit(site, address("scores"))).parts["ranking"]) == ["good"]
     compared = (await visit(site, address("compare", a="cheap", b="good"))).parts["comparison"]
     assert "Total $20.00 $8.00 -60.0%" in compared and "Score 0.5 1 +0.500" in compared
+    assert "Total $2.00 $6.00" in (await visit(site, address("compare", a="cheap", b="good", lane="agent"))).text
     assert "Choose a baseline" in (await visit(site, address("compare", b="good"))).text
 
 
-async def test_arms_are_plotted_and_compared_by_their_tag(site):
+async def test_values_of_a_tag_are_plotted_and_compared(site):
     await site.serve()
-    for arm, usd, score in (("terse", "1", 0), ("careful", "2", 1)):
+    for value, usd, score in (("terse", "1", 0), ("careful", "2", 1)):
         await record(
-            site, row(usd=usd, run=f"r-{arm}", case="a", tags={"arm": arm}), reports=scored(f"r-{arm}", a=score)
+            site,
+            row(usd=usd, run=f"r-{value}", case="a", tags={"prompt": value}),
+            reports=scored(f"r-{value}", a=score),
         )
-    assert "value of arm" in (await visit(site, "/lanemeter/scores")).text
-    page = await visit(site, address("scores", tag="arm"))
+    assert "value of prompt" in (await visit(site, "/lanemeter/scores")).text
+    page = await visit(site, address("scores", tag="prompt"))
     assert page.tooltips == ["careful: 1 at $2.00 a case", "terse: 0 at $1.00 a case"]
     assert (
-        "Total $1.00 $2.00 +100.0%" in (await visit(site, address("compare", tag="arm", a="terse", b="careful"))).text
+        "Total $1.00 $2.00 +100.0%"
+        in (await visit(site, address("compare", tag="prompt", a="terse", b="careful"))).text
     )
     assert "No call of these runs has the tag" in (await visit(site, address("scores", tag="other"))).text
-    await record(site, row(run="r-terse", case="a", tags={"arm": "careful"}))
-    page = await visit(site, address("scores", tag="arm"))
+    await record(site, row(run="r-terse", case="a", tags={"prompt": "careful"}))
+    page = await visit(site, address("scores", tag="prompt"))
     assert "none is marked as best" in page.text and "best" not in page.parts["ranking"]
 
 
@@ -302,7 +299,8 @@ async def test_the_released_filters_still_give_totals(site):
 async def test_every_view_draws_on_either_database_and_changes_nothing(site, ledger_url):
     await site.serve(f'ledger = "{ledger_url}"', budget(per="case", usd=1), budget("daily", per="day", usd=9))
     for run in "xy":
-        await record(site, row(run=run, case="a", tags={"arm": run}), row(), reports=scored(run, a=1))
+        report = CaseReport(run, "a", 2**60, "finished", 1, arm=run)
+        await record(site, row(run=run, case="a", tags={"arm": run}), row(), reports=[report])
     ledger = site.proxy.ledger
 
     async def contents():
@@ -310,7 +308,7 @@ async def test_every_view_draws_on_either_database_and_changes_nothing(site, led
 
     before = await contents()
     views = ("", "?find=X", "?run=x&reprice=1", "?run=x&case=a", "totals?since=2020-01-01", "scores?tag=arm")
-    for view in (*views, "compare?a=x&b=y", "compare?a=x&b=y&tag=arm"):
+    for view in (*views, "compare?a=x&b=y", "compare?a=x&b=y&tag=arm", "compare?a=x%09x&b=y%09y"):
         assert "$0.10" in (await visit(site, f"/lanemeter/{view}")).text
     assert await contents() == before
 

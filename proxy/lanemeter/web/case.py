@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from lanemeter.calls import Call
+from lanemeter.cases import show_case
 from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.selection import Selection
 from lanemeter.money import show_usd
 from lanemeter.reports.breakdown import MedianCase, expensive_note
-from lanemeter.reports.cases import Case
+from lanemeter.reports.cases import Case, Cases
 from lanemeter.reports.context import Context, case_names, known_run, nearest_names
 from lanemeter.reports.overview import read_overview
 from lanemeter.reports.receipt import read_receipt
@@ -15,7 +16,15 @@ from lanemeter.reports.remaining import remaining_of
 from lanemeter.reports.repricing import Repricing, set_up_repricing
 from lanemeter.web.notices import UnpricedCalls, cost_notices, stop_notices
 from lanemeter.web.plots import LaneColours, calls_in_time, input_by_turn
-from lanemeter.web.rendering import NotFound, PageRequest, address, page_of, render
+from lanemeter.web.rendering import (
+    MAX_ARMS,
+    NotFound,
+    PageRequest,
+    address,
+    case_address,
+    page_of,
+    render,
+)
 
 _MAX_NAMES_SEARCHED = 5000
 
@@ -23,7 +32,7 @@ _MAX_NAMES_SEARCHED = 5000
 def draw_case(
     context: Context, request: PageRequest, selection: Selection, repricing: Repricing | None
 ) -> str | None:
-    """Return the view, or None if no run is named and the id is not that of exactly one case."""
+    """Return the view, or None if the address fits several cases, or names no run and fits none."""
     as_of_us = now_us()
     page_number = request.page_number()
     calls: list[Call] = []
@@ -31,11 +40,11 @@ def draw_case(
     overview = read_overview(
         context, selection, repricing=repricing, observers=(calls.append, unpriced_calls.add)
     )
-    if len(overview.cases) != 1:
-        if selection.run and selection.case:
-            raise _no_such_case(context, selection.run, selection.case)
+    case = _chosen_case(context, selection, overview.cases, request.get("arm").strip())
+    if case is None:
         return None
-    (case,) = overview.cases
+    if len(overview.cases) > 1:  # only now is it known that calls with no arm are not this case's
+        return draw_case(context, request, replace(selection, arm=case.arm), repricing)
 
     budgets = []
     remaining = remaining_of(overview)
@@ -64,6 +73,24 @@ def draw_case(
         by_turn=input_by_turn(calls, colours),
         calls=page_of(calls, page_number),
     )
+
+
+def _chosen_case(context: Context, selection: Selection, cases: Cases, arm: str) -> Case | None:
+    """Return the id's case in this arm. With no arm, that is the one with none, or the only one."""
+    if not cases and selection.run and selection.case:
+        raise _no_such_case(context, selection.run, selection.case)
+    if len({case.run for case in cases}) != 1:
+        return None
+    by_arm = {case.arm: case for case in cases}
+    if arm in by_arm:
+        return by_arm[arm]
+    if arm:
+        listed = list(cases)[:MAX_ARMS]
+        raise NotFound(
+            f"The case “{selection.case}” made no call in an arm named “{arm}”.",
+            {show_case(case.name, case.arm): case_address(*case.key) for case in listed},
+        )
+    return next(iter(cases)) if len(cases) == 1 else None
 
 
 def _median_note(median: MedianCase | None, case: Case) -> str:

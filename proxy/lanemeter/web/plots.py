@@ -7,7 +7,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
+from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 from lanemeter.calls import SECOND_US, STANDARD_LANES, UNTAGGED, Call, lane_order, to_datetime
@@ -38,10 +39,12 @@ _MAX_ROW_NAME_LENGTH = 15
 
 _LOGARITHMIC_FROM = 30  # the ratio of the highest cost to the lowest
 _MAX_SCORE = 1e300  # so that the axis has a finite length
-_MAX_LABEL_LENGTH = 24
-# About how much of a wide plot a label takes, in percent.
-_CHARACTER_WIDTH = 0.8
-_LABEL_HEIGHT = 5
+_MAX_LABEL_LENGTH = 32
+_MAX_NAMED_DOTS = 12  # among more, only the best trade-offs are named
+# About how much of a plot a label takes, in percent, on a wide screen and on a slim one.
+_CHARACTER_WIDTHS = MappingProxyType({"wide": 0.7, "slim": 2.7})
+_LABEL_HEIGHT = 4.5
+_LABEL_OFFSET = 5  # from a point up to the middle of its label
 
 T = TypeVar("T")
 
@@ -92,8 +95,7 @@ class Label(NamedTuple):
     x: float
     y: float
     text: str
-    style: str = "label"
-    anchor: str = "middle"
+    style: str
 
 
 @dataclass
@@ -386,16 +388,21 @@ def _thinned(items: list[T]) -> list[T]:
 # Score against cost
 
 
-def score_plot(
-    ranked: Sequence[Candidate],
-    best: Sequence[Candidate],
-    address_of: Callable[[str], str | None],
-) -> Plot | None:
-    """Plot a dot for each candidate, and join the best trade-offs by a line.
+class Point(NamedTuple):
+    """A candidate on the plot and in its table."""
 
-    A narrow screen labels each dot with its rank, since names would collide.
-    """
-    plotted = [each for each in ranked if each.is_plotted]
+    candidate: Candidate
+    source: str  # its run, or its value of the tag
+    arm: str  # as it is shown, or "" where its source has only one
+    side: str  # its parameter in a comparison
+    address: str | None = None
+    is_best: bool = False
+
+
+def score_plot(ranked: Sequence[Point]) -> Plot | None:
+    """Plot a dot for each point, labelled with its rank, and join the best trade-offs by a line."""
+    points = {rank: each for rank, each in enumerate(ranked, 1) if each.candidate.is_plotted}
+    plotted = [each.candidate for each in points.values()]
     if not plotted:
         return None
     costs = [each.cost_and_score[0] for each in plotted]
@@ -408,36 +415,43 @@ def score_plot(
         x_ticks = x_scale.x_ticks(lambda nanousd: show_usd(round(nanousd)))
     y_scale = _score_scale([each.cost_and_score[1] for each in plotted])
 
-    best_names = [each.name for each in best]
     dots = {}
-    for each in plotted:
+    for rank, point in points.items():
+        each = point.candidate
         cost, score = each.cost_and_score
         figures = f"{show_mean(each.scores)} at {show_figure(each.cost_per_case)} a case"
-        dots[each.name] = Dot(
+        dots[rank] = Dot(
             x=x_scale.from_left(math.log10(cost) if is_logarithmic else cost),
             y=y_scale.from_top(score),
-            colour="best" if each.name in best_names else "ink",
+            colour=_point_colour(point),
             title=f"{each.name}: {figures}",
             radius=6,
             is_hollow=not each.is_exact,
-            address=address_of(each.name),
+            address=point.address,
         )
 
-    plot = Plot(
+    best = sorted((dots[rank] for rank in dots if points[rank].is_best), key=lambda dot: dot.x)
+    ranks = {dot: [str(rank)] for rank, dot in dots.items()}
+    names = ranks | {
+        dots[rank]: [_name_of(rank, point), str(rank)]
+        for rank, point in points.items()
+        if point.is_best or len(points) <= _MAX_NAMED_DOTS
+    }
+    return Plot(
         "Mean score against cost per case" + (", on a logarithmic scale" if is_logarithmic else ""),
         height_px=300,
         x_ticks=x_ticks,
         y_ticks=y_scale.y_ticks("{:.4g}".format),
-        lines=[
-            Line(a.x, a.y, b.x, b.y, "best") for a, b in pairwise(map(dots.__getitem__, best_names))
-        ],
+        lines=[Line(a.x, a.y, b.x, b.y, "best") for a, b in pairwise(best)],
         dots=list(dots.values()),
+        labels=_placed(names, "wide") + _placed(ranks, "slim"),
     )
-    for number, each in enumerate(ranked, 1):
-        if dot := dots.get(each.name):
-            plot.labels.append(Label(dot.x, dot.y, str(number), "label slim"))
-    plot.labels += _name_labels({name: dots[name] for name in [*best_names, *dots]})
-    return plot
+
+
+def _point_colour(point: Point) -> str:
+    if not point.candidate.scores.is_complete:
+        return "partial"
+    return "best" if point.is_best else "ink"
 
 
 def _score_scale(scores: Sequence[float]) -> Scale:
@@ -452,24 +466,41 @@ def _score_scale(scores: Sequence[float]) -> Scale:
     return Scale(low, high)
 
 
-def _name_labels(dots: dict[str, Dot]) -> list[Label]:
-    """Put each name above its dot, or else below it. Leave out a name that fits in neither."""
-    labels: list[Label] = []
-    for name, dot in dots.items():
-        text = name if len(name) <= _MAX_LABEL_LENGTH else f"{name[: _MAX_LABEL_LENGTH - 1]}…"
-        anchor = "middle"
-        if dot.x < 3:
-            anchor = "start"
-        if dot.x > 92:
-            anchor = "end"
-        for y in (dot.y, dot.y + 2 * _LABEL_HEIGHT):
-            label = Label(dot.x, y, text, "label wide", anchor)
-            if not any(_overlap(label, other) for other in labels):
-                labels.append(label)
+def _name_of(rank: int, point: Point) -> str:
+    """Return a label. A long name loses its middle, since arms often differ only at their ends."""
+    name = point.arm or point.source
+    if len(name) > _MAX_LABEL_LENGTH:
+        half = _MAX_LABEL_LENGTH // 2
+        name = f"{name[: half - 1]}…{name[-half:]}"
+    return f"{rank}. {name}"
+
+
+class _Box(NamedTuple):
+    """The room that a label or a dot takes."""
+
+    left: float
+    width: float
+    middle: float  # from the top
+
+    def overlaps(self, other: "_Box") -> bool:
+        is_level = abs(self.middle - other.middle) < _LABEL_HEIGHT
+        return is_level and -other.width < other.left - self.left < self.width
+
+
+def _placed(texts: dict[Dot, list[str]], screen: str) -> list[Label]:
+    """Label each dot with the first of its texts that fits above or below it, if any does."""
+    character = _CHARACTER_WIDTHS[screen]
+    taken = [_Box(dot.x - character, 2 * character, dot.y) for dot in texts]
+    labels = []
+    for dot, choices in texts.items():
+        for text, offset in product(choices, (-_LABEL_OFFSET, _LABEL_OFFSET)):
+            width = character * len(text)
+            left = min(max(dot.x - width / 2, -character), 100 + character - width)
+            box = _Box(left, width, dot.y + offset)
+            if not any(map(box.overlaps, taken)):
+                taken.append(box)
+                labels.append(
+                    Label(left + width / 2, box.middle + _LABEL_OFFSET, text, f"label {screen}")
+                )
                 break
     return labels
-
-
-def _overlap(one: Label, other: Label) -> bool:
-    reach = _CHARACTER_WIDTH * (len(one.text) + len(other.text)) / 2
-    return abs(one.x - other.x) < reach and abs(one.y - other.y) < _LABEL_HEIGHT

@@ -19,13 +19,14 @@ from markupsafe import Markup
 
 from lanemeter.budgets.limits import BudgetStatus, Pause
 from lanemeter.calls import SECOND_US, Call, lane_order, to_datetime
-from lanemeter.cases import Ending
+from lanemeter.cases import Ending, show_case
 from lanemeter.errors import UserError
 from lanemeter.money import show_amount, show_usd
 from lanemeter.reports.breakdown import PART_LABELS, cold_note, expensive_note, saving_notes
 from lanemeter.reports.budgets import has_estimates, show_dollars_spent
 from lanemeter.reports.cases import stop_of
 from lanemeter.reports.formatting import (
+    show_arm,
     show_balance,
     show_cost,
     show_count,
@@ -37,10 +38,10 @@ from lanemeter.reports.formatting import (
     show_span,
 )
 from lanemeter.reports.overview import Spread
-from lanemeter.reports.scores import score_label, show_mean
+from lanemeter.reports.scores import score_label, show_coverage, show_mean
 from lanemeter.reports.tally import Figure, Tally, tally_of
 from lanemeter.reports.totals import GroupedTotals, Key
-from lanemeter.text import plural, printable
+from lanemeter.text import plural, printable, some_of
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -48,6 +49,8 @@ if TYPE_CHECKING:
 ROOT = "/lanemeter/"
 REFRESH_SECONDS = 5
 PAGE_SIZE = 20  # rows
+MAX_ARMS = 50  # in one table, plot or list of choices
+NO_ARM = " "  # in an address, where "" means any arm; no arm's name is blank
 RUNNING_US = 60 * SECOND_US  # a run that has made no call for longer counts as ended
 _MAX_MS_SHOWN_AS_SECONDS = 120_000
 _SAVED_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -139,6 +142,20 @@ def address(view: str = "", /, **query: object) -> str:
     return f"{path}?{urlencode(given, errors='replace')}" if given else path
 
 
+def case_address(run: str | None, case: str, arm: str | None, reprice: str | None = None) -> str:
+    return address(run=run, case=case, arm=arm, reprice=reprice)
+
+
+def side_parameter(run: str, arm: str | None) -> str:
+    """Return one side of a comparison: a whole run, or one arm of it. No name holds a tab."""
+    return run if arm is None else f"{run}\t{arm}"
+
+
+def parse_side(text: str) -> tuple[str, str | None]:
+    run, tab, arm = text.partition("\t")
+    return run.strip(), arm.strip() if tab else None
+
+
 def offset_of(number: int) -> int:
     return (number - 1) * PAGE_SIZE
 
@@ -184,9 +201,12 @@ def _environment() -> "Environment":
     environment.globals.update(
         address=address,
         as_of_us=None,
+        case_address=case_address,
         top_groups=_top_groups,
         ending_badges=ENDING_BADGES,
         kind_labels=PART_LABELS,
+        max_arms=MAX_ARMS,
+        no_arm=NO_ARM,
         percent=_percent,
         plural=plural,
         refresh_seconds=REFRESH_SECONDS,
@@ -195,12 +215,15 @@ def _environment() -> "Environment":
         script=Markup(_script()),
         section=None,
         show_amount=show_amount,
+        show_case=show_case,
+        show_coverage=show_coverage,
         show_span=show_span,
+        some_of=some_of,
         stop_of=stop_of,
         tally_of=tally_of,
     )
     environment.filters.update(
-        as_choices=_as_choices,
+        arm=show_arm,
         balance=show_balance,
         budget_scope=_budget_scope,
         budget_spent=_budget_spent,
@@ -243,10 +266,6 @@ def _time(form: str, at_us: int) -> str:
 def _percent(part: float, whole: float) -> str:
     share = min(1, part / whole) if whole else 0
     return f"{share:.2%}"
-
-
-def _as_choices(names: Iterable[str]) -> dict[str, str]:
-    return {name: name for name in names}
 
 
 def _top_groups(report: GroupedTotals, count: int) -> list[Key]:
@@ -320,7 +339,7 @@ def _budget_scope(status: BudgetStatus) -> str:
     if bucket.window:
         parts.append(f"{bucket.per} {bucket.window}")
     elif bucket.per == "case":
-        parts.append(f"per case; fullest: {bucket.case or '(no case)'}")
+        parts.append("per case")
     elif bucket.per == "run":
         parts.append(f"run {bucket.run or '(none)'}")
     else:

@@ -35,21 +35,22 @@ from lanemeter.server.access import Access, require_read_access
 from lanemeter.server.rejections import Rejection
 from lanemeter.server.tagging import RequestTarget, report_filters
 from lanemeter.web.case import draw_case
+from lanemeter.web.comparison import draw_comparison
 from lanemeter.web.rendering import ROOT, NotFound, PageRequest, address, render, served_policy
 from lanemeter.web.runs import draw_runs
 from lanemeter.web.summary import draw_summary, is_one_run
-from lanemeter.web.tradeoffs import draw_comparison, draw_scores
+from lanemeter.web.tradeoffs import draw_scores
 from lanemeter.web.worker import WorkerPool
 
 _REPORT_PARAMETERS = (*FILTERS, "reprice", "by", "sort", "top")
-_CALLS_PARAMETERS = (*FILTERS, "reprice", "sort", "find", "ending", "page")
+_CALLS_PARAMETERS = (*FILTERS, "reprice", "sort", "find", "ending", "arm", "sample", "page")
 # Each view's parameters, by its name under /lanemeter/.
 VIEWS = MappingProxyType(
     {
         "": _CALLS_PARAMETERS,
         "totals": _CALLS_PARAMETERS,
         "scores": ("lane", "tag", "find"),
-        "compare": ("a", "b", "tag", "find"),
+        "compare": ("a", "b", "score", "lane", "tag", "find", "page"),
     }
 )
 

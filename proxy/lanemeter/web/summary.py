@@ -15,7 +15,7 @@ from lanemeter.ledger.selection import Selection
 from lanemeter.reports.budgets import read_statuses
 from lanemeter.reports.cases import Case
 from lanemeter.reports.context import Context
-from lanemeter.reports.formatting import show_selection
+from lanemeter.reports.formatting import show_arm, show_selection
 from lanemeter.reports.overview import Overview, read_overview, throttling_notes
 from lanemeter.reports.receipt import Receipt, read_receipt, waiting_notes
 from lanemeter.reports.remaining import remaining_of
@@ -29,9 +29,19 @@ from lanemeter.reports.totals import (
 )
 from lanemeter.text import plural
 from lanemeter.web import notices
+from lanemeter.web.arms import arms_table
 from lanemeter.web.notices import UnpricedCalls
 from lanemeter.web.plots import LaneColours, Timeline, cost_histogram
-from lanemeter.web.rendering import ENDING_BADGES, Badge, PageRequest, page_of, render, run_badge
+from lanemeter.web.rendering import (
+    ENDING_BADGES,
+    MAX_ARMS,
+    NO_ARM,
+    Badge,
+    PageRequest,
+    page_of,
+    render,
+    run_badge,
+)
 
 MAX_CASES = 20_000  # a selection that is not one run keeps only its latest cases, to bound memory
 _FULLEST_BUCKETS = 3
@@ -51,7 +61,7 @@ _SORT_KEYS: MappingProxyType[str, Callable[[CaseRow], Any]] = MappingProxyType(
         "calls": lambda row: row.total.calls,
         "score": lambda row: row.case.score,
         "ending": lambda row: ENDINGS.index(row.case.ending),
-        "name": lambda row: row.case.name,
+        "name": lambda row: (row.case.sample, row.case.arm, row.case.trial),
     }
 )
 _LARGEST_FIRST = ("cost", "calls", "ending")
@@ -65,6 +75,8 @@ class CaseListOptions:
     descending: bool = True
     find: str = ""
     ending: str = ""
+    arm: str = ""  # NO_ARM for the cases that have none
+    sample: str = ""
 
     @classmethod
     def parse(cls, request: PageRequest) -> "CaseListOptions":
@@ -77,7 +89,8 @@ class CaseListOptions:
             raise UserError(f"sort: expected one of {', '.join(_SORT_KEYS)}, got {sort!r}")
         if ending and ending not in ENDINGS:
             raise UserError(f"ending: expected one of {', '.join(ENDINGS)}, got {ending!r}")
-        return cls(column, sort.startswith("-"), find, ending)
+        arm = request.get("arm") and (request.get("arm").strip() or NO_ARM)
+        return cls(column, sort.startswith("-"), find, ending, arm, request.get("sample").strip())
 
     def sort_by(self, column: str) -> str:
         """Return the `sort` that a column's heading links to. A second click reverses the order."""
@@ -95,7 +108,12 @@ class CaseListOptions:
         return sorted(filled, key=key, reverse=self.descending) + blank
 
     def _matches(self, case: Case) -> bool:
-        return self.ending in ("", case.ending) and self.find in case.name.casefold()
+        return (
+            self.ending in ("", case.ending)
+            and self.arm in ("", case.arm or NO_ARM)
+            and (not self.sample or self.sample == case.sample)
+            and self.find in case.name.casefold()
+        )
 
 
 def saved_report(context: Context, selection: Selection, repricing: Repricing | None) -> str:
@@ -154,6 +172,7 @@ def draw_summary(
         filters=show_selection(selection),
         badge=_badge(receipt, as_of_us) if receipt and request else None,
         lanes=_lanes(overview, selection),
+        arms=arms_table(receipt) if receipt else None,
         notices=problems,
         timeline=timeline.plot(colours),
         timeline_step=timeline.step,
@@ -163,6 +182,7 @@ def draw_summary(
         histogram=cost_histogram(started_costs),
         case_counts=", ".join(counts),
         ending_choices={"": "any"} | {ending: ENDING_BADGES[ending].label for ending in listed},
+        arm_choices=_arm_choices(overview.cases.arms, list_options.arm),
         list_options=list_options,
         cases=page_of(list_options.arrange(rows), page_number),
         remarks=[remark for remark in _remarks(overview, receipt) if remark not in headings],
@@ -171,6 +191,14 @@ def draw_summary(
 
 def is_one_run(selection: Selection) -> bool:
     return selection.run is not None and selection == Selection(run=selection.run)
+
+
+def _arm_choices(arms: Sequence[str], chosen: str) -> dict[str, str]:
+    """Return the choices of the list's filter, or none if all cases are in one arm."""
+    if len(arms) < 2 and not chosen:
+        return {}
+    offered = [arm or NO_ARM for arm in arms[:MAX_ARMS]]
+    return {"": "any"} | {arm: show_arm(arm.strip()) for arm in (*offered, chosen) if arm}
 
 
 def _badge(receipt: Receipt, as_of_us: int) -> Badge:

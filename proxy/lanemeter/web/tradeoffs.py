@@ -1,90 +1,34 @@
-"""The views that set runs or arms against each other: all on one plot, and any two side by side."""
+"""The view of score against cost, with a dot for each arm of the latest runs."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
 
 from lanemeter.calls import Call
-from lanemeter.errors import UserError
-from lanemeter.ledger.database import LedgerError
+from lanemeter.cases import show_case
 from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.selection import Selection
-from lanemeter.reports import compare
-from lanemeter.reports.compare import Comparison, Pair
-from lanemeter.reports.context import Context, UnknownRun, select
-from lanemeter.reports.intervals import IntervalRecord, excludes_zero
+from lanemeter.reports.arms import read_arms
+from lanemeter.reports.context import Context, Observer, select
+from lanemeter.reports.formatting import show_arm
 from lanemeter.reports.overview import read_overview
-from lanemeter.reports.runs import newest_runs
-from lanemeter.reports.scores import Scores, by_sample, score_label, scores_of
+from lanemeter.reports.runs import Run, newest_runs
 from lanemeter.reports.sides import Side, read_tag_values
-from lanemeter.reports.tradeoffs import Candidate, best_tradeoffs, candidate_of
+from lanemeter.reports.tradeoffs import best_tradeoffs, candidate_of, candidates_in, rank_of
 from lanemeter.text import plural
-from lanemeter.web.plots import LaneColours, score_plot
-from lanemeter.web.rendering import PageRequest, address, render
+from lanemeter.web.plots import Point, score_plot
+from lanemeter.web.rendering import MAX_ARMS, PageRequest, address, render, side_parameter
 
+RECENT_RUNS = 200  # are searched for scores, and offered for comparing
+MAX_RUNS = 20  # on one plot, since all their calls are read
 _ALL_LANES = "all"
-_RECENT_RUNS = 200  # are searched for scores, and offered for comparing
-_MAX_RUNS = 20  # on one plot, since all their calls are read
-_MAX_ARMS = 50
 _MAX_TAGS = 50
-
-
-class _Candidates(NamedTuple):
-    """Some scored runs, or the arms in them."""
-
-    candidates: list[Candidate]
-    tags: list[str]  # the names of the tags on those runs' calls
-    arms_share_cases: bool = False  # if so, a case's one score cannot tell its arms apart
-
-
-class _ComparisonRow(NamedTuple):
-    kind: str  # lane, factor or sum
-    label: str
-    cells: Sequence[str]  # A, B, the change, and its interval
-    tone: str = ""  # a class of the stylesheet
 
 
 def draw_scores(context: Context, request: PageRequest) -> str:
     as_of_us = now_us()
     tag = request.get("tag").strip()
-    typed_lane = request.get("lane") or "agent"
-    lane = None if typed_lane == _ALL_LANES else select(context, lane=typed_lane).lane
-    runs = _scored_runs(context, request)
-    candidates, tags, arms_share_cases = _read_candidates(context, runs, tag, lane)
-
-    ranked = sorted(candidates, key=_best_score_first)[:_MAX_ARMS]
-    best = () if arms_share_cases else best_tradeoffs(ranked)
-    scope = f"the latest {plural(len(runs), 'scored run')}"
-    if len(ranked) < len(candidates):
-        scope += f"; the {_MAX_ARMS} best of {len(candidates):,} arms"
-    lanes = [*context.config.lane_names, lane or _ALL_LANES]
-    return render(
-        "scores.html",
-        request,
-        as_of_us=as_of_us,
-        lane=lane or _ALL_LANES,
-        lane_choices={name: name for name in lanes} | {_ALL_LANES: "all lanes"},
-        tag=tag,
-        tag_choices={"": "run"} | {name: f"value of {name}" for name in (*tags, tag) if name},
-        scope=scope,
-        arms_share_cases=arms_share_cases,
-        ranked=ranked,
-        best={each.name for each in best},
-        plot=score_plot(ranked, best, lambda name: None if tag else address(run=name)),
-    )
-
-
-def _scored_runs(context: Context, request: PageRequest) -> dict[str, Scores]:
-    """Return the scores of the latest scored runs whose names contain the `find` parameter."""
-    recent = newest_runs(context.ledger, _RECENT_RUNS, search=request.get("find").strip())
-    scored = [(run.name, run.scores) for run in recent if run.name and run.scores.scored]
-    return dict(scored[:_MAX_RUNS])
-
-
-def _read_candidates(
-    context: Context, runs: dict[str, Scores], tag: str, lane: str | None
-) -> _Candidates:
-    """Return a candidate for each run or, given a tag, for each of its values in those runs."""
+    lane = chosen_lane(context, request)
+    runs = scored_runs(context, request)
     tags: set[str] = set()
 
     def note_tags(call: Call) -> None:
@@ -92,89 +36,81 @@ def _read_candidates(
             tags.update(call.tags)
 
     if tag and runs:
-        arms = read_tag_values(context, tag, Selection(runs=tuple(runs)), observers=[note_tags])
-        candidates = [
-            candidate_of(value, arm.cases, lane, _scores_of(arm), arm.bypassed)
-            for value, arm in arms.items()
-        ]
-        ids = [case_id for arm in arms.values() for case_id in arm.cases.by_key]
-        return _Candidates(candidates, sorted(tags), arms_share_cases=len(set(ids)) < len(ids))
-
-    candidates = []
-    for run, scores in runs.items():
-        overview = read_overview(context, Selection(run=run), observers=[note_tags])
-        bypassed = overview.totals.total.bypassed
-        candidates.append(candidate_of(run, overview.cases, lane, scores, bypassed))
-    return _Candidates(candidates, sorted(tags))
-
-
-def _scores_of(side: Side) -> Scores:
-    samples = by_sample((case.sample, case.score) for case in side.trials)
-    return scores_of(Counter(samples.values()), is_complete=side.score_is_complete)
-
-
-def _best_score_first(candidate: Candidate) -> tuple[bool, float, int]:
-    cost, score = candidate.cost_and_score
-    return candidate.scores.mean is None, -score, cost
-
-
-def draw_comparison(context: Context, request: PageRequest) -> str:
-    as_of_us = now_us()
-    a = request.get("a").strip()
-    b = request.get("b").strip()
-    tag = request.get("tag").strip()
-    runs = _scored_runs(context, request) if tag else {}
-    if tag:
-        arms = _read_candidates(context, runs, tag, lane=None).candidates
-        names = [arm.name for arm in arms[:_RECENT_RUNS]]
+        values = read_tag_values(context, tag, Selection(runs=tuple(runs)), observers=[note_tags])
+        points = [each for value in values for each in _points_of_value(value, values[value], lane)]
+        keys = [key for side in values.values() for key in side.cases.by_key]
+        shares_cases = len(set(keys)) < len(keys)
     else:
-        names = [run.name for run in newest_runs(context.ledger, _RECENT_RUNS) if run.name]
+        points = [
+            each for run in runs.values() for each in _points_of_run(context, run, lane, note_tags)
+        ]
+        shares_cases = False
 
-    comparison = None
-    problem = ""
-    if a and b:
-        try:
-            comparison = compare.compare(context, a, b, tag=tag or None, runs=tuple(runs) or None)
-        except (UnknownRun, LedgerError):
-            raise
-        except UserError as error:  # such as no case in common: the form stays, to choose again
-            problem = str(error)
+    ranked = _ranked(points, marks_best=not shares_cases)
+    scope = f"the latest {plural(len(runs), 'scored run')}"
+    if len(ranked) < len(points):
+        scope += f"; the {MAX_ARMS} best of {len(points):,} arms"
+    by_tag = {name: f"value of {name}" for name in (*sorted(tags), tag) if name}
     return render(
-        "compare.html",
+        "scores.html",
         request,
-        as_of_us=as_of_us if comparison else None,  # an empty form is not refreshed
-        colours=LaneColours(context.config.lane_names),
+        as_of_us=as_of_us,
+        lane=lane or _ALL_LANES,
+        lane_choices=lane_choices(context, lane),
         tag=tag,
-        names=[name for name in (*names, a, b) if name],
-        a=a or next((name for name in names if name != b), ""),
-        b=b,
-        problem=problem,
-        comparison=comparison,
-        rows=list(_rows(comparison)) if comparison else [],
-        conclusion=compare.conclusion(comparison.record) if comparison else [],
+        tag_choices={"": "run or arm"} | by_tag,
+        scope=scope,
+        shares_cases=shares_cases,
+        ranked=ranked,
+        sides={each.side: each.side if tag else each.candidate.name for each in ranked},
+        plot=score_plot(ranked),
     )
 
 
-def _rows(comparison: Comparison) -> Iterator[_ComparisonRow]:
-    total = comparison.total
-    yield _cost_row("sum", "Total", total)
-    score = comparison.record["score"]
-    if score:
-        tone = _tone(score["change_interval"], rise="good", fall="bad")
-        label = score_label(is_complete=comparison.record["total"]["score_is_complete"])
-        yield _ComparisonRow("sum", label, compare.score_cells(score), tone)
-    for lane, pair in comparison.lanes.items():
-        yield _cost_row("lane", lane, pair)
-        for label, *cells in compare.factor_rows(pair):
-            yield _ComparisonRow("factor", label, cells)
+def chosen_lane(context: Context, request: PageRequest) -> str | None:
+    """Return the lane whose cost counts, or None for all."""
+    typed = request.get("lane") or _ALL_LANES
+    return None if typed == _ALL_LANES else select(context, lane=typed).lane
 
 
-def _cost_row(kind: str, label: str, pair: Pair) -> _ComparisonRow:
-    tone = _tone(pair.interval, rise="bad", fall="good")
-    return _ComparisonRow(kind, label, compare.cost_cells(pair), tone)
+def lane_choices(context: Context, chosen: str | None) -> dict[str, str]:
+    lanes = [*context.config.lane_names, chosen]
+    return {_ALL_LANES: "all lanes"} | {lane: lane for lane in lanes if lane}
 
 
-def _tone(interval: IntervalRecord | None, *, rise: str, fall: str) -> str:
-    if interval is None or not excludes_zero(interval):
-        return ""
-    return rise if interval["low"] > 0 else fall
+def scored_runs(context: Context, request: PageRequest) -> dict[str, Run]:
+    """Return the latest scored runs whose names contain the `find` parameter."""
+    recent = newest_runs(context.ledger, RECENT_RUNS, search=request.get("find").strip())
+    scored = [(run.name, run) for run in recent if run.name and run.scores.scored]
+    return dict(scored[:MAX_RUNS])
+
+
+def _points_of_run(
+    context: Context, run: Run, lane: str | None, observer: Observer
+) -> Iterator[Point]:
+    name = run.name or ""
+    overview = read_overview(context, Selection(run=name), observers=[observer])
+    arms = read_arms(context.ledger, name, overview, is_complete=run.scores.is_complete)
+    for arm in arms:
+        shown = show_arm(arm.name) if len(arms) > 1 else ""
+        yield Point(
+            candidate_of(show_case(name, shown), arm.cases, lane, arm.scores, arm.bypassed),
+            source=name,
+            arm=shown,
+            side=side_parameter(name, arm.name if shown else None),
+            address=address(run=name),
+        )
+
+
+def _points_of_value(value: str, side: Side, lane: str | None) -> Iterator[Point]:
+    for arm, candidate in candidates_in(side, lane).items():
+        yield Point(replace(candidate, name=show_case(value, arm)), value, arm, side=value)
+
+
+def _ranked(points: list[Point], *, marks_best: bool) -> list[Point]:
+    def rank(point: Point) -> tuple[float, ...]:
+        return rank_of(point.candidate.scores, point.candidate.cost_and_score[0])
+
+    ranked = sorted(points, key=rank)[:MAX_ARMS]
+    best = best_tradeoffs(each.candidate for each in ranked) if marks_best else ()
+    return [each._replace(is_best=each.candidate in best) for each in ranked]
