@@ -31,9 +31,9 @@ def test_imported_scores_reach_the_receipt_the_cases_and_the_runs(cli, imported,
         "Imported 3 scores into run nightly. Skipped 1 row with no score."
     )
     assert score() == {"mean": 0.5, "scored": 3, "solved": 1}
-    assert "Score: 0.5 over 3 cases; 1 solved, at $0.40 per solved case." in cli("receipt", "nightly").words
+    assert "Score (partial): 0.5 over 3 cases; 1 solved, at $0.40 per solved case." in cli("receipt", "nightly").words
     assert "2 solved (at least 0.5), at $0.20 per solved case." in cli("receipt", "nightly", "--solved-at", 0.5).words
-    assert cli("runs", "--solved-at", 0.5).words.endswith("$0.40 0.5 2/3 $0.20")
+    assert cli("runs", "--solved-at", 0.5).words.endswith("$0.40 0.5 partial 2/3 $0.20")
     assert [case["solved"] for case in cli("cases", "--format", "json").json] == [True, False, False, None]
 
 

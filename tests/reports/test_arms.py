@@ -111,6 +111,11 @@ def test_an_arm_with_no_scores_still_keeps_the_run_from_having_one(cli, fill):
     assert (record["score"], record["total"]["a"]["cost_usd_per_solved"], len(record["arms"])) == (None, None, 1)
 
 
+def test_a_run_that_died_after_scoring_some_of_its_cases_is_partial(cli, fill):
+    fill(row(run="r", case="a"), said("r", "a", score=1), row(run="r", case="b"))
+    assert "1 partial 1/1" in cli("runs").words
+
+
 def test_the_rest_of_a_sweep_costs_what_its_own_arm_does(cli, fill):
     fill(*swept("cheap", "0.01", {"a": [1], "b": [1]}), *swept("costly", "1", {"a": [1]}))
     fill(refused(run="r", case="b", arm="costly"))
@@ -196,7 +201,8 @@ def test_runs_with_several_arms_are_compared_arm_by_arm(cli, fill):
     assert "A is a [x], B is b [y], on 2 cases" in cli("compare", "a", "b", "--arm", "x", "--arm", "y").words
     assert "a has no arm 'z'. Its arms: x, y." in cli("compare", "a", "b", "--arm", "z").err
     fill(*swept("x", "0.1", {"1": [1], "2": [1]}, run="half"))
-    assert "Fails: half lacks y." in cli("compare", "a", "half", "--fail-score-below", "0").words
+    words = cli("compare", "a", "half", "--fail-score-below", "0").words
+    assert "Left out: 1 arm only in a: y." in words and "Fails: half lacks y." in words
     fill(*swept("z", "0.1", {"1": [1]}, run="c"))
     assert "share no arm. Choose one of each with --arm" in " ".join(cli("compare", "a", "c").err.split())
 

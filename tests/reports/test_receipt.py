@@ -70,7 +70,7 @@ def test_an_unknown_cost_never_reads_as_zero(fill, lines):
     shown = lines()
     assert (shown[0], shown[2]) == (
         "Receipt for run r: ≥ $0.10",
-        "Score: 1 over 1 case; 1 solved, at ≥ $0.10 per solved case.",
+        "Score (partial): 1 over 1 case; 1 solved, at ≥ $0.10 per solved case.",
     )
     assert "agent ≥ $0.05 ≥ $0.05 ≥ $0.10 ≥ $0.10" in shown
     assert "judge unknown unknown unknown unknown" in shown

@@ -88,16 +88,20 @@ _LAST_PAUSES = f"""
         AND (process IN ({{live}}) OR process IN (SELECT process FROM budgets WHERE run = ANY($1)))
 """
 _EXPECTS_CASES = "EXISTS (SELECT 1 FROM expected_cases WHERE run = name)"
-_REPORTS_ENDINGS = "EXISTS (SELECT 1 FROM case_reports WHERE run = name AND ended = 'finished')"
+_REPORTS_RESULTS = """
+    EXISTS (
+        SELECT 1 FROM case_reports WHERE run = name AND (ended = 'finished' OR score IS NOT NULL)
+    )
+"""
 _REST_OF_BUCKET = "substr(bucket, length('case:' || name || '\t') + 1)"  # the id, and any arm
-# For each run: its expected, reported and unreported cases, and whether it reports endings.
+# For each run: its expected, reported and unreported cases, and whether any has a result.
 # Counting the unreported ones is slow, so it is skipped where it could not make the score partial.
 _CASE_COUNTS = f"""
     SELECT
         name,
         (SELECT MAX(cases) FROM expected_cases WHERE run = name),
         (SELECT COUNT(*) FROM case_reports WHERE run = name),
-        CASE WHEN {_EXPECTS_CASES} OR {_REPORTS_ENDINGS} THEN (
+        CASE WHEN {_EXPECTS_CASES} OR {_REPORTS_RESULTS} THEN (
             SELECT COUNT(DISTINCT bucket) FROM balances
             WHERE {IS_NAMED_CASE_OF_RUN.format(run="'run:' || name")} AND NOT EXISTS (
                 SELECT 1 FROM case_reports
@@ -106,7 +110,7 @@ _CASE_COUNTS = f"""
                         AND (arm = '' OR NOT {HAS_UNNAMED_ARM.format(run="name")}))
             )
         ) ELSE 0 END,
-        {_REPORTS_ENDINGS}
+        {_REPORTS_RESULTS}
     FROM named
 """
 
@@ -261,16 +265,16 @@ class LedgerReader(CallReader):
     def partial_runs(self, runs: Collection[str]) -> set[str]:
         """Return the runs whose score is partial for a reason that `stopped_cases` does not show.
 
-        Such a run is paused, or has a case that its harness never reached, that is `unreported`, or
-        that is `cut_short` by the harness's error.
+        Such a run is paused, or has a case that its harness never reached, that has no report
+        though others have, or that is `cut_short` by the harness's error.
         """
         unfinished = {run for (run,) in self._database.fetch(_RUNS_WITH_ERRORS, list(runs))}
         dialect = self._database.dialect
         case_counts = _CASE_COUNTS.format(before_tab=dialect.before_tab.format(_REST_OF_BUCKET))
         sql = f"WITH named (name) AS ({dialect.each_of.format('$1')}) {case_counts}"
         counts = self._database.fetch(sql, list(runs))
-        for run, expected, reported, unreported, reports_endings in counts:
-            if reported + unreported < (expected or 0) or (unreported and reports_endings):
+        for run, expected, reported, unreported, reports_results in counts:
+            if reported + unreported < (expected or 0) or (unreported and reports_results):
                 unfinished.add(run)
         for (note,) in self._database.fetch(_LAST_PAUSES.format(live=self._live), list(runs)):
             for pause in _PAUSES.decode(note):
@@ -278,13 +282,11 @@ class LedgerReader(CallReader):
         return unfinished
 
     def arms(self, runs: Collection[str]) -> dict[str, list[str]]:
-        """Return the arms that each run's calls and reports name, with "" if some name none."""
-        sql = """
-            SELECT DISTINCT run, arm FROM calls WHERE run = ANY($1)
-            UNION SELECT DISTINCT run, arm FROM case_reports WHERE run = ANY($1)
-        """
+        """Return the arms that each run's calls and reports name, with "" if a report has none."""
+        sql = "SELECT DISTINCT run, arm FROM case_reports WHERE run = ANY($1)"
+        reported = map(tuple, self._database.fetch(sql, list(runs)))
         arms: dict[str, list[str]] = {run: [] for run in runs}
-        for run, arm in sorted(map(tuple, self._database.fetch(sql, list(runs)))):
+        for run, arm in sorted({*reported, *self.called_arms(runs)}):
             arms[run].append(arm)
         return arms
 

@@ -96,7 +96,8 @@ class Arm:
     def other_scores(self) -> list[tuple[str, float | None]]:
         """What is shown beside the headline: pass^k for the largest k, and each named score."""
         repeated = [(f"pass^{k}", chance) for k, chance in self.pass_k.items() if k != "1"]
-        return repeated[-1:] + [(name, each.mean) for name, each in self.named_scores.items()]
+        largest = repeated[-1:] if self.scores.solved else []
+        return largest + [(name, each.mean) for name, each in self.named_scores.items()]
 
     @cached_property
     def redone(self) -> Figure:
@@ -115,14 +116,13 @@ class Arm:
         """Return the arms that are no worse in score or cost, and better in one.
 
         Only arms with exact costs, and with scores for as many trials of the same samples, take
-        part. A partial one never beats a whole one.
+        part.
         """
         return [
             other
             for other in arms
             if other is not self
             and other._trials == self._trials
-            and (other.is_complete or not self.is_complete)
             and beats(other.candidate, self.candidate)
         ]
 

@@ -182,6 +182,7 @@ class _Scored(NamedTuple):
     key: SampleKey
     a: TrialScores
     b: TrialScores
+    trials: int  # that are matched
 
 
 def compare(
@@ -379,7 +380,10 @@ def _scored_samples(match: Match, name: str | None) -> list[_Scored]:
     if match.shares_cases:
         return []
     a, b = match.halves
-    scored = [_Scored(key, a.scores(key, name), b.scores(key, name)) for key in match.trials]
+    scored = [
+        _Scored(key, a.scores(key, name), b.scores(key, name), trials)
+        for key, trials in match.trials.items()
+    ]
     return [each for each in scored if each.a and each.b]
 
 
@@ -397,7 +401,7 @@ def _score_change(scored: Sequence[_Scored], question: _Question) -> ScoreChange
         "a": mean_of(before),
         "b": mean_of(after),
         "samples": len(scored),
-        "cases": sum(min(len(each.a), len(each.b)) for each in scored),
+        "cases": sum(min(len(each.a), len(each.b), each.trials) for each in scored),
         "change": _difference(mean_of(before), mean_of(after)),
         "change_interval": score_interval(before, after),
         "pass_k": {k: {"a": pass_a[k], "b": pass_b[k]} for k in pass_a if k in pass_b},
@@ -422,7 +426,7 @@ def _count_solved(match: Match, half: Half, question: _Question) -> float:
 def _moved(scored: Iterable[_Scored]) -> list[MovedRecord]:
     """Return the samples whose score changed: the largest change first, a fall before a rise."""
     moved: list[MovedRecord] = []
-    for key, trials_a, trials_b in scored:
+    for key, trials_a, trials_b, _ in scored:
         a = mean_of(trials_a)
         b = mean_of(trials_b)
         if change := _difference(a, b):
@@ -443,9 +447,10 @@ def _cost_notes(match: Match, total: Pair, lanes: Iterable[str]) -> Iterator[str
     for half, tally in ((a, total.a), (b, total.b)):
         if tally.plan:
             yield f"In {half.name}, calls paid for by a subscription count as $0."
+    arms = {key.arm for key in match.trials} if match.by_arm else None
     for lane in lanes:
-        before = ", ".join(a.side.models(lane))
-        after = ", ".join(b.side.models(lane))
+        before = ", ".join(a.side.models(lane, arms))
+        after = ", ".join(b.side.models(lane, arms))
         if before and after and before != after:
             yield f"The {lane} lane's models changed from {before} to {after}."
 
@@ -454,7 +459,11 @@ def _side_notes(match: Match, half: Half, other: Half) -> Iterator[str]:
     side = half.side
     if side.bypassed:
         yield f"In {side.name}, {plural(side.bypassed, 'request')} bypassed the proxy."
-    if alone := half.all.keys() - other.all.keys():
+    arms_alone = side.arms - other.side.arms if match.by_arm else set()
+    if arms_alone:
+        arms = some_of([show_arm(arm) for arm in sorted(arms_alone)])
+        yield f"Left out: {plural(len(arms_alone), 'arm')} only in {side.name}: {arms}."
+    if alone := [key for key in half.all.keys() - other.all.keys() if key.arm not in arms_alone]:
         cases = sum(len({case.trial for case in half.all[key]}) for key in alone)
         counted = show_coverage(len({key.sample for key in alone}), cases)
         yield f"Left out: {counted} only in {side.name}."
@@ -645,7 +654,8 @@ def _moved_parts(moved: Sequence[MovedRecord]) -> Iterator[RenderableType]:
 
 def moved_summary(moved: Sequence[MovedRecord], shown: int) -> str:
     rose = sum(each["change"] > 0 for each in moved)
-    summary = f"{plural(len(moved), 'sample')} moved: {len(moved) - rose:,} down, {rose:,} up."
+    what = "score" if len({each["arm"] for each in moved}) > 1 else "sample"
+    summary = f"{plural(len(moved), what)} moved: {len(moved) - rose:,} down, {rose:,} up."
     return summary if len(moved) <= shown else f"{summary} The {shown} that moved most:"
 
 
@@ -678,8 +688,9 @@ def per_solved_rows(record: ComparisonRecord) -> Iterator[list[str]]:
 
 
 def pass_k_rows(score: ScoreChangeRecord) -> Iterator[list[str]]:
-    """Yield pass^k for the largest k, if there are trials."""
-    for k, both in list(score["pass_k"].items())[1:][-1:]:
+    """Yield pass^k for the largest k, if there are trials and any was solved."""
+    if len(score["pass_k"]) > 1 and any(score["pass_k"]["1"].values()):
+        k, both = list(score["pass_k"].items())[-1]
         yield [f"  pass^{k}", *change_cells(both["a"], both["b"]), ""]
 
 

@@ -5,7 +5,7 @@ Cases are matched by sample. Where a side has several arms, they are matched by 
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -86,8 +86,10 @@ class Side:
         arms = {(case.run, case.arm) for case in self.trials}
         return len(arms) > len({run for run, _ in arms})
 
-    def models(self, lane: str) -> list[str]:
-        return sorted({model for _, own_lane, model in self._models if own_lane == lane})
+    def models(self, lane: str, arms: Container[str] | None) -> list[str]:
+        """Return the models that served a lane, in these arms or, for None, in all."""
+        in_arms = [each for each in self._models if arms is None or each[0] in arms]
+        return sorted({model for _, own_lane, model in in_arms if own_lane == lane})
 
     def has_cost_without_case(self, lane: str | None) -> bool:
         return any(

@@ -94,7 +94,7 @@ def _points_of_run(
     for arm in arms:
         shown = show_arm(arm.name) if len(arms) > 1 else ""
         yield Point(
-            candidate_of(show_case(name, shown), arm.cases, lane, arm.scores, arm.bypassed),
+            candidate_of(show_case(name, shown), arm.cases, lane, arm.scores, arm.unattributed),
             source=name,
             arm=shown,
             side=side_parameter(name, arm.name if shown else None),
