@@ -53,7 +53,7 @@ def implied_arm(lanes_by_arm: Mapping[str, Collection[str]], *, is_reported: boo
 
     That is the id's only arm, as when just the agent's calls are tagged. But calls that share a
     lane with it may be a baseline's, unless that arm's case `is_reported` and theirs is not. A run
-    that has reported a case with no arm has a baseline, so reports do not ask this of it.
+    with a report that `shows_baseline` has no such doubt, so reports do not ask this of it.
     """
     arms = [arm for arm in lanes_by_arm if arm]
     if len(arms) != 1:
@@ -112,6 +112,11 @@ class CaseReport(Struct, frozen=True):
     @property
     def key(self) -> CaseKey:
         return CaseKey(self.run, self.case, self.arm)
+
+    @property
+    def shows_baseline(self) -> bool:
+        """Whether a case has run with no arm. One that failed may never have reached its tag."""
+        return not self.arm and (self.ended == "finished" or self.score is not None)
 
     def ending_after(self, last_call_us: int) -> Ended | None:
         """Return the reported ending, unless the case has called since and so is being retried."""

@@ -96,6 +96,9 @@ def test_a_reported_case_is_one_though_its_first_call_came_before_the_tag(cli, f
     assert (arm["cost_usd_per_solved"], arm["score_is_complete"]) == ("0.2", True)
     lines = cli("export", "--format", "kiln").out.splitlines()
     assert [(line["arm"], line["score"], line["calls"]) for line in map(json.loads, lines)] == [("x", 1, 2)]
+    fill(refused(run="r", case="b"), said("r", "b", "error"))
+    [arm] = arms(cli).values()
+    assert (arm["cases"]["finished"], arm["cases"]["never_started"]) == (["a"], ["b"])
 
 
 def test_another_arms_report_does_not_stand_for_a_killed_baselines(cli, fill):
@@ -205,6 +208,13 @@ def test_runs_with_several_arms_are_compared_arm_by_arm(cli, fill):
     assert "Left out: 1 arm only in a: y." in words and "Fails: half lacks y." in words
     fill(*swept("z", "0.1", {"1": [1]}, run="c"))
     assert "share no arm. Choose one of each with --arm" in " ".join(cli("compare", "a", "c").err.split())
+
+
+def test_the_gate_fails_a_partial_run_that_never_reached_some_samples(cli, fill):
+    fill(*swept("", "0.1", {"1": [1], "2": [0]}, run="a"), *swept("", "0.1", {"1": [1]}))
+    assert cli("compare", "a", "r", "--fail-score-below", "0").code == 0
+    asyncio.run(announce(2))
+    assert "Fails: r was cut short" in cli("compare", "a", "r", "--fail-score-below", "0").words
 
 
 def test_the_gate_fails_a_trial_that_lost_its_score(cli, fill):

@@ -550,7 +550,7 @@ class CaseTracker:
             report = records[bucket].report
             if report and report.arm != bucket.arm and run.cases.has_baseline:
                 self._records[bucket] = records[bucket]._replace(report=None)  # another case's
-            run.cases.has_baseline |= report is not None and not report.arm
+            run.cases.has_baseline |= report is not None and report.shows_baseline
             is_waiting = bucket in self._queues.by_case
             run.cases.observe(bucket, self._records[bucket], now_us, is_waiting=is_waiting)
         for name in {bucket.run for bucket in records}:

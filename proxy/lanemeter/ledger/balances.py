@@ -49,9 +49,10 @@ _ACTIVE_CASES = f"""
 """
 # These two state `implied_arm` in SQL, as far as scores depend on it. The second joins a row of
 # calls to its case's report.
-HAS_UNNAMED_ARM = (
-    "EXISTS (SELECT 1 FROM case_reports AS own WHERE own.run = {run} AND own.arm = '')"
-)
+HAS_UNNAMED_ARM = """EXISTS (
+    SELECT 1 FROM case_reports AS own
+    WHERE own.run = {run} AND own.arm = '' AND (own.ended = 'finished' OR own.score IS NOT NULL)
+)"""
 IS_REPORT_OF = f"""
     case_reports.run = {{calls}}.run AND case_reports."case" = {{calls}}."case" AND (
         case_reports.arm = {{calls}}.arm

@@ -353,15 +353,16 @@ class Cases:
 
         That arm may be known only from a report, as after an import.
         """
-        with_baseline = {report.run for report in reports if not report.arm}
+        with_baseline = {report.run for report in reports if report.shows_baseline}
         named = (key for key in self.by_key if key[2])
         reported = {report.key for report in reports if report.arm}
+        failed = {report.key for report in reports if report.ended == "error"}
         arms_by_id: dict[tuple[str | None, str], set[str]] = defaultdict(set)
         for run, name, arm in (*named, *reported):
             arms_by_id[run, name].add(arm)
         for (run, name), arms in arms_by_id.items():
             part = self.by_key.get((run, name, ""))
-            if part is None or run in with_baseline:
+            if part is None or run in with_baseline or part.key in failed:
                 continue
             cases = {arm: self.by_key.get((run, name, arm)) for arm in arms}
             lanes = {arm: case.lanes if case else () for arm, case in cases.items()}
@@ -371,7 +372,21 @@ class Cases:
                 if case := cases[arm]:
                     case.join(self.by_key.pop((run, name, "")))
         if arms_by_id:
+            self._place_unstarted(with_baseline)
             self.by_key = {(case.run, case.name, case.arm): case for case in self}
+
+    def _place_unstarted(self, with_baseline: Container[str | None]) -> None:
+        """Put the cases that were refused before they could name their run's only arm in it."""
+        arms_by_run: dict[str | None, set[str]] = defaultdict(set)
+        for case in self:
+            if case.has_started:
+                arms_by_run[case.run].add(case.arm)
+        for case in self:
+            arms = arms_by_run[case.run]
+            if not case.arm and len(arms) == 1 and case.run not in with_baseline:
+                [arm] = arms
+                if (case.run, case.name, arm) not in self.by_key:
+                    case.arm = arm
 
     def _add_uncalled(self, report: CaseReport) -> None:
         if report.score is not None or report.scores:

@@ -537,6 +537,8 @@ def _b_was_cut_short(match: Match) -> bool:
     a, b = match.halves
     if total_of(b.side.cases.without_case.values()).refused:
         return True
+    if not b.side.score_is_complete and a.all.keys() - b.all.keys():
+        return True  # it may never have reached those
     in_a = a.cut_short(b)
     return any(
         len({case.trial for case in cases}) > len(in_a.get(key, ()))
