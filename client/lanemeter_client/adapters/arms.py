@@ -40,9 +40,13 @@ def digest(value: Any) -> str:
     return "~" + hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARACTERS]
 
 
+def users_tag() -> str:
+    return scope.current().get("tags", {}).get("arm", "")
+
+
 def under_users_tag(variant: str, *, is_one_of_several: bool) -> str:
     """Return the arm of a harness's variant. The user's tag `arm`, if there is one, comes first."""
-    tagged = scope.current().get("tags", {}).get("arm")
+    tagged = users_tag()
     if not tagged:
         return variant
     return f"{tagged} {variant}" if is_one_of_several else tagged

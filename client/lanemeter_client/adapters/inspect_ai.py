@@ -1,18 +1,23 @@
-"""The adapter for Inspect. A case is `task/sample`, with `#2` for the second epoch."""
+"""The adapter for Inspect. A sample is `task/id`, a trial is an epoch, and an arm is a model.
+
+`arm_of` and `scores_of` take parts of a log as plain data, so `scores import` shares them.
+"""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import importlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lanemeter_client import scope
 from lanemeter_client.adapters import (
+    Invocation,
     arms,
     intercept,
     is_refusal,
@@ -21,14 +26,16 @@ from lanemeter_client.adapters import (
 from lanemeter_client.cases import (
     case_labels,
     is_command,
+    new_attempt,
     report_case_count,
     report_ending,
     report_resume,
 )
-from lanemeter_client.patching import adapting, around
+from lanemeter_client.patching import adapting, around, around_async
 from lanemeter_client.proxy import configured_proxy
 
 if TYPE_CHECKING:
+    from lanemeter_client.cases import Ended
     from lanemeter_client.patching import Function
     from lanemeter_client.scope import Scope
 
@@ -73,7 +80,11 @@ def arm_of(spec: Mapping[str, Any], plan: Mapping[str, Any] | None = None) -> st
 
 
 def _model_names(models: Any) -> str:
-    return "+".join(each["model"] for each in (models if isinstance(models, list) else [models]))
+    return "+".join(each["model"] for each in _listed(models))
+
+
+def _listed(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given]
 
 
 def scores_of(
@@ -101,22 +112,160 @@ def scores_of(
     return named.get(headline), {name: each for name, each in named.items() if each is not None}
 
 
+def _number(value: Any) -> float | None:
+    """Read a value as Inspect's metrics do, except that an unreadable one is None rather than 0."""
+    if isinstance(value, str) and value.lower() in _GRADES:
+        return _GRADES[value.lower()]
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        return None
+    return number if math.isfinite(number) else None  # Inspect uses NaN for unscored
+
+
 def adapt(inspect_ai: ModuleType) -> None:
+    evaluation = _Evaluation()
     # The hooks wait for a task, or else every command of Inspect would print that they are on.
-    intercept(HARNESS, inspect_ai.Task, "__init__", after=lambda _: _register_hooks())
+    intercept(HARNESS, inspect_ai.Task, "__init__", after=lambda _: _register_hooks(evaluation))
     model = importlib.import_module("inspect_ai.model").Model
     intercept(HARNESS, model, "generate", labels=_role)
     intercept(HARNESS, model, "compact", labels=_role)
     _continue_after_refusals()
+    _follow_evaluations(evaluation)
+    _follow_retries(evaluation)
+    _follow_regrading(evaluation)
+
+
+class _Task(NamedTuple):
+    """One task in one arm, which has a log of its own."""
+
+    spec: dict[str, Any]
+    arm: str
+    reuses_work: bool = False  # from a checkpoint or a cache, so a retry may not pay twice
+
+    def case(self, sample: Any) -> Scope:
+        return case_labels(f"{self.spec['task']}/{sample.id}", arm=self.arm, trial=sample.epoch)
+
+
+class _Evaluation:
+    """The current `eval`, `eval_set` or `eval_retry` as a whole. Hooks see only its parts."""
+
+    def __init__(self) -> None:
+        self.has_checkpoints = False
+        self._has_several_arms = False
+        self._tasks_with_twins: set[str] = set()
+        self._counts: dict[tuple[str, str], int] = {}  # by task and arm, so a retry adds nothing
+
+    def begin(self, specs: list[dict[str, Any]]) -> None:
+        variants = collections.Counter((spec["task"], arm_of(spec)) for spec in specs)
+        self._tasks_with_twins = {task for (task, _), count in variants.items() if count > 1}
+        self._has_several_arms = len({arm for _, arm in variants}) > 1
+
+    def arm(self, spec: dict[str, Any], plan: Any) -> str:
+        if spec["task"] in self._tasks_with_twins:
+            return arms.under_users_tag(arm_of(spec, _as_logged(plan)), is_one_of_several=True)
+        return arms.under_users_tag(arm_of(spec), is_one_of_several=self._has_several_arms)
+
+    def count_cases(self, spec: dict[str, Any], arm: str) -> int:
+        """Note a task's cases, and return how many this process has had in all."""
+        samples = len(spec["dataset"].get("sample_ids") or ())
+        self._counts[spec["task"], arm] = samples * (spec["config"].get("epochs") or 1)
+        return sum(self._counts.values())
+
+
+def _as_logged(value: Any) -> Any:
+    """Return Inspect's objects as the plain data that a log holds, with its secrets redacted."""
+    return importlib.import_module("inspect_ai._util.json").jsonable_python(value)
+
+
+def _follow_evaluations(evaluation: _Evaluation) -> None:
+    sets = importlib.import_module("inspect_ai._eval.evalset")
+
+    def note_tasks(invocation: Invocation) -> None:
+        if invocation.error:
+            return
+        resolved, *_ = invocation.result
+        evaluation.has_checkpoints = any(
+            each.checkpoint or each.task.checkpoint for each in resolved
+        )
+        # A set or a retry, which has already begun, hands on the tasks that it has left.
+        handed_on = (sets.ResolvedTask, sets.PreviousTask)
+        if not any(isinstance(each, handed_on) for each in _listed(invocation.arguments["tasks"])):
+            evaluation.begin([_spec_to_be(each) for each in resolved])
+
+    for module in (importlib.import_module("inspect_ai._eval.eval"), sets):
+        intercept(HARNESS, module, "eval_resolve_tasks", after=note_tasks)
+
+
+def _spec_to_be(resolved: Any) -> dict[str, Any]:
+    """Return the fields of a task's log that can differ within one evaluation."""
+    configs = importlib.import_module("inspect_ai.model._model_config")
+    model = _as_logged(configs.model_to_model_config(resolved.model))
+    return {
+        "task": resolved.task.name,
+        "task_args_passed": _as_logged(resolved.task_args),
+        "model": model["model"],
+        "model_generate_config": model["config"],
+        "model_args": model["args"],
+        "model_roles": _as_logged(configs.model_roles_to_model_roles_config(resolved.model_roles)),
+    }
+
+
+def _follow_retries(evaluation: _Evaluation) -> None:
+    logs = importlib.import_module("inspect_ai.log")
+
+    async def retry(original: Function, tasks: Any, *args: Any, **kwargs: Any) -> Any:
+        specs = []
+        with contextlib.suppress(Exception):  # Inspect says itself why a log cannot be read
+            for each in _listed(tasks):
+                is_read = isinstance(each, logs.EvalLog)
+                log = each if is_read else await logs.read_eval_log_async(each, header_only=True)
+                specs.append(log.eval)
+        with adapting(HARNESS):
+            evaluation.begin(_as_logged(specs))
+        return await original(tasks, *args, **kwargs)
+
+    for module in ("inspect_ai", "inspect_ai._eval.eval"):
+        around_async(importlib.import_module(module), "eval_retry_async")(retry)
+
+
+def _follow_regrading(evaluation: _Evaluation) -> None:
+    """Follow `inspect score`, which calls no hooks. Only the scores that it makes are reported."""
+    tasks: dict[tuple[str, str], _Task] = {}  # by the log's id and the user's tag
+
+    def labels(arguments: dict[str, Any]) -> Scope:
+        header = arguments["log_header"].eval
+        key = (header.eval_id, arms.users_tag())
+        if key not in tasks:
+            spec = _as_logged(header)
+            tasks[key] = _Task(spec, arms.under_users_tag(arm_of(spec), is_one_of_several=False))
+            report_case_count(evaluation.count_cases(spec, tasks[key].arm))
+        return {**tasks[key].case(arguments["sample"]), "role": "judge"}
+
+    scoring = importlib.import_module("inspect_ai._eval.score")
+    intercept(HARNESS, scoring, "_run_score_task", labels=labels, after=_report_regraded)
+
+
+def _report_regraded(invocation: Invocation) -> None:
+    if invocation.error or invocation.arguments["sample"].error:
+        report_ending(scope.current(), "error")
+        return
+    scores, names = invocation.result
+    # A scorer that is run again gets a new name, such as `match1`.
+    declared = _as_logged(invocation.arguments["log_header"].eval.headline_metric) or {}
+    again = [name for name, each in scores.items() if declared.get("scorer") in (name, each.scorer)]
+    headline = {**declared, "scorer": again[0]} if again else {"scorer": names[0]}
+    values = {name: each.score.value for name, each in scores.items()}
+    report_ending(scope.current(), "finished", *scores_of({"headline_metric": headline}, values))
 
 
 @functools.cache
-def _register_hooks() -> None:
+def _register_hooks(evaluation: _Evaluation) -> None:
     hooks = importlib.import_module("inspect_ai.hooks")
     register = hooks.hooks(
         name="lanemeter", description="Tells lanemeter each call's sample, and each sample's score"
     )
-    register(type("LanemeterHooks", (_SampleHooks, hooks.Hooks), {}))
+    register(type("LanemeterHooks", (_SampleHooks, hooks.Hooks), {"evaluation": evaluation}))
 
 
 def _continue_after_refusals() -> None:
@@ -150,29 +299,25 @@ def _role(arguments: dict[str, Any]) -> Scope:
 class _SampleHooks:
     """Inspect's hooks. Each sample runs in its own task, whose scope they set."""
 
+    evaluation: _Evaluation
+
     def __init__(self) -> None:
-        self._specs: dict[str, Any] = {}  # by eval id
-        self._names: dict[str, str] = {}  # by eval id: the task's part of a case's name
-        # For each task, the one variant whose cases use the task's name with nothing added.
-        self._plain_names: dict[str, str | None] = {}
-        self._counts: dict[str, int] = {}  # by name, so that a retry is not counted again
-        self._tasks = 0
-        self._unstarted = 0
+        self._tasks: dict[str, _Task] = {}  # by eval id
+        self._task_count = 0  # in this run of Inspect's
+        self._started: set[str] = set()  # task ids, which a retried task keeps
 
     def needs_full_sample(self) -> bool:
         return False
 
     async def on_run_start(self, data: Any) -> None:
         with adapting(HARNESS):
-            self._tasks = len(data.task_names)
-            self._unstarted = self._tasks
-            for task, count in collections.Counter(data.task_names).items():
-                if count > 1:
-                    self._plain_names.setdefault(task, None)
+            self._task_count = len(data.task_names)
+            self._started.clear()
 
     async def on_run_end(self, data: Any) -> None:
         with adapting(HARNESS):
-            has_every_log = len(data.logs) >= self._tasks > 0  # a retry skips a task that has none
+            # A retry skips a task that has no log.
+            has_every_log = len(data.logs) >= self._task_count > 0
             if is_command("inspect", "eval-set"):
                 report_resume([], keeps_arguments=True)
             elif is_command("inspect", "eval", "eval-retry") and has_every_log:
@@ -180,35 +325,27 @@ class _SampleHooks:
 
     async def on_task_start(self, data: Any) -> None:
         with adapting(HARNESS):
-            spec = data.spec
-            name = self._name(spec)
-            self._specs[data.eval_id] = spec
-            self._names[data.eval_id] = name
-            self._counts[name] = len(spec.dataset.sample_ids or ()) * (spec.config.epochs or 1)
-            self._unstarted -= 1
-            if self._unstarted <= 0:  # until then, the sum would be too low
-                report_case_count(sum(self._counts.values()))
-            if spec.config.time_limit or spec.config.working_limit:
+            spec = _as_logged(data.spec)
+            arm = self.evaluation.arm(spec, data.plan)
+            reuses_work = self.evaluation.has_checkpoints or bool(data.plan.config.cache)
+            self._tasks[data.eval_id] = _Task(spec, arm, reuses_work)
+            self._started.add(data.spec.task_id)
+            count = self.evaluation.count_cases(spec, arm)
+            if len(self._started) >= self._task_count:  # until then, it would be too low
+                report_case_count(count)
+            if data.spec.config.time_limit or data.spec.config.working_limit:
                 warn_of_time_limit("Inspect's time limit")
-
-    def _name(self, spec: Any) -> str:
-        """A task that runs with several models or arguments has those in its name."""
-        arguments = [f"{name}={value}" for name, value in sorted(spec.task_args_passed.items())]
-        variant = " ".join([spec.model, *arguments])
-        if self._plain_names.setdefault(spec.task, variant) == variant:
-            return str(spec.task)
-        return f"{spec.task}[{variant}]"
-
-    def _case(self, eval_id: str, sample: Any) -> Scope:
-        return case_labels(f"{self._names[eval_id]}/{sample.id}", trial=sample.epoch)
 
     async def on_sample_init(self, data: Any) -> None:
         with adapting(HARNESS):
-            scope.change(**self._case(data.eval_id, data.summary))
+            scope.change(**self._tasks[data.eval_id].case(data.summary))
             scope.change(role="agent")
 
     async def on_sample_attempt_start(self, data: Any) -> None:
         scope.change(role="agent")  # the attempt before may have got as far as scoring
+        with adapting(HARNESS):
+            if not self._tasks[data.eval_id].reuses_work:
+                scope.change(attempt=new_attempt())
 
     async def on_sample_scoring(self, data: Any) -> None:
         scope.change(role="judge")
@@ -218,13 +355,15 @@ class _SampleHooks:
         with adapting(HARNESS):
             if data.config.batch:
                 scope.leave_case()
+                scope.change(arm="")
 
     async def on_sample_end(self, data: Any) -> None:
         with adapting(HARNESS):
             sample = data.sample
-            score = _score(sample.scores, self._specs[data.eval_id])
-            case = self._case(data.eval_id, sample)
-            report_ending(case, "error" if sample.error else "finished", score)
+            task = self._tasks[data.eval_id]
+            values = {name: score.value for name, score in (sample.scores or {}).items()}
+            ended: Ended = "error" if sample.error else "finished"
+            report_ending(task.case(sample), ended, *scores_of(task.spec, values))
 
 
 def _retry_words(logs: Any) -> list[str]:
@@ -235,27 +374,3 @@ def _retry_words(logs: Any) -> list[str]:
     if folder != "logs":  # where a retry writes, wherever it read
         words += ["--log-dir", folder]
     return words
-
-
-def _score(scores: Mapping[str, Any] | None, spec: Any) -> float | None:
-    """Return the score from the task's headline scorer, which by default is its first."""
-    if not scores:
-        return None
-    headline = getattr(spec, "headline_metric", None)
-    first_scorer = spec.scorers[0].name.rpartition("/")[2] if spec.scorers else next(iter(scores))
-    score = scores.get(getattr(headline, "scorer", None) or first_scorer)
-    value = None if score is None else score.value
-    if isinstance(value, Mapping):
-        value = value.get(getattr(headline, "score", None) or next(iter(value), None))
-    return _number(value)
-
-
-def _number(value: Any) -> float | None:
-    """Read a value as Inspect's metrics do, except that an unreadable one is None rather than 0."""
-    if isinstance(value, str) and value.lower() in _GRADES:
-        return _GRADES[value.lower()]
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        return None
-    return number if math.isfinite(number) else None  # Inspect uses NaN for unscored

@@ -1,10 +1,12 @@
-// promptfoo's extension: `extensions: ["{{ env.LANEMETER_PROMPTFOO }}"]`. A case is one cell of its table.
+// promptfoo's extension: `extensions: ["{{ env.LANEMETER_PROMPTFOO }}"]`. A case is one cell of its table:
+// its test is the sample, its column is the arm, and its repeat is the trial.
 //
 // Calls of the provider under test are the agent's, and a step's other calls are the judge's. The headers are
 // added under promptfoo's cache, so that its keys stay as they were, and go to the proxy only.
 "use strict";
 
 const { AsyncLocalStorage } = require("node:async_hooks");
+const { createHash } = require("node:crypto");
 const diagnostics = require("node:diagnostics_channel");
 const { isCaught } = require("../preload.cjs");
 
@@ -12,12 +14,14 @@ const PROXY = (process.env.LANEMETER_URL ?? "").replace(/\/+$/, "");
 const REFUSAL = "Quota exceeded: lanemeter";
 const CASE_IN_PATH = /^(\/(key|lane|run|via)\/[^/]*)*\/case\//;
 const MAX_DESCRIPTION_CHARACTERS = 100;
+const MAX_LABEL_CHARACTERS = 60;
 
 const currentStep = new AsyncLocalStorage();
 const currentRole = new AsyncLocalStorage();
 const stepsByTest = new WeakMap();
 const followed = new WeakSet();
 let warned = false;
+let table; // of the evaluation that is running
 
 function warnOnce(error) {
   if (!warned) {
@@ -26,10 +30,71 @@ function warnOnce(error) {
   warned = true;
 }
 
-function caseName(test, stepId) {
-  const printable = String(test.description ?? "").replace(/[\p{Cc}\p{Cs}]/gu, " ");
-  const description = [...printable].slice(0, MAX_DESCRIPTION_CHARACTERS).join("").trim();
-  return description ? `${description}/${stepId}` : stepId;
+function printable(text, most) {
+  return [...String(text ?? "").replace(/[\p{Cc}\p{Cs}]/gu, " ")].slice(0, most).join("").trim();
+}
+
+// promptfoo numbers its tests anew for each repeat and filter. It knows a test by these variables, and so do we.
+function testName(test) {
+  const vars = Object.entries(test.vars ?? {}).filter(([name]) => !name.startsWith("_") && name !== "sessionId");
+  const digest = createHash("sha256").update(JSON.stringify(Object.fromEntries(vars))).digest("hex");
+  return `${printable(test.description, MAX_DESCRIPTION_CHARACTERS) || "test"}/${digest.slice(0, 8)}`;
+}
+
+// An address or a command line may hold a secret, so it names nothing.
+function providerName(provider) {
+  const name = provider.label || provider.id();
+  return /^exec:|:\/\//.test(name.replace(/^file:\/\//, "")) ? "" : name;
+}
+
+// Unless the user gave one, a label is the prompt itself, or its file's name followed by the prompt.
+function promptName({ label, raw }) {
+  const [head] = label.split(": ");
+  const opening = raw.trim().split(": ")[0].slice(0, 16);
+  return head.includes(opening) || head.length > MAX_LABEL_CHARACTERS ? "" : head;
+}
+
+// Names the rows and columns of one evaluation. `scores import` derives the same names from its results.
+class Table {
+  #suite;
+  #rows = new Map(); // promptfoo's numbers for the tests that have one name, in one repeat
+
+  constructor(suite) {
+    this.#suite = suite;
+  }
+
+  caseName({ test, testIdx, repeatIndex }) {
+    const name = testName(test);
+    const trial = repeatIndex ? `#${repeatIndex + 1}` : "";
+    const rows = [...new Set([...(this.#rows.get(name + trial) ?? []), testIdx])];
+    this.#rows.set(name + trial, rows);
+    const place = rows.indexOf(testIdx) + 1;
+    return (place > 1 ? `${name}-${place}` : name) + trial;
+  }
+
+  armName({ originalProvider, prompt }) {
+    const words = this.#providerWords(originalProvider);
+    if (this.#suite.prompts.length > 1) {
+      words.push(this.#promptWord(prompt));
+    }
+    return printable(words.join(" ").replaceAll(",", ";"), Infinity);
+  }
+
+  #providerWords(provider) {
+    const { providers } = this.#suite;
+    const name = providerName(provider);
+    const isUnique = name && providers.filter((each) => providerName(each) === name).length <= 1;
+    return isUnique ? [name] : [name, `provider-${providers.indexOf(provider) + 1}`];
+  }
+
+  #promptWord({ label, template }) {
+    const { prompts } = this.#suite;
+    const labelled = prompts.filter((each) => each.label === label);
+    const prompt = labelled.find((each) => each.raw === template) ?? labelled[0];
+    const name = promptName(prompt);
+    const isUnique = name && prompts.filter((each) => promptName(each) === name).length === 1;
+    return isUnique ? name : `prompt-${prompts.indexOf(prompt) + 1}`;
+  }
 }
 
 // Returns the headers to add to a request. `has(name)` says whether the request already has a header.
@@ -44,8 +109,14 @@ function labels(url, has) {
     step.namesItsOwnCase = true;
     return [role];
   }
-  const name = Buffer.from(step.name).toString("latin1"); // sent as one byte a character
-  return [role, ["x-eval-case", name], ["x-lanemeter-cases", encodeURIComponent(step.name.toWellFormed())]];
+  const inBytes = (text) => Buffer.from(text).toString("latin1"); // sent as one byte a character
+  return [
+    role,
+    ["x-eval-case", inBytes(step.name)],
+    ["x-lanemeter-cases", encodeURIComponent(step.name.toWellFormed())],
+    ["x-lanemeter-arm", inBytes(step.arm)],
+    ...(step.attempt ? [["x-lanemeter-attempt", String(step.attempt)]] : []),
+  ];
 }
 
 function followRequests() {
@@ -80,6 +151,17 @@ function followRequests() {
   });
 }
 
+function nameStep(step, context) {
+  if (step.name) {
+    return; // the provider is being asked again
+  }
+  step.arm = table.armName(context);
+  step.name = table.caseName(context);
+  if (context.bustCache) {
+    step.attempt = Date.now() * 1000; // with its cache on, promptfoo may reuse what an earlier attempt paid for
+  }
+}
+
 function followProvider(provider) {
   if (typeof provider?.callApi !== "function" || followed.has(provider)) {
     return;
@@ -88,11 +170,14 @@ function followProvider(provider) {
   const original = provider.callApi;
   function callApi(prompt, context, ...rest) {
     const step = currentStep.getStore();
-    const stepId = context?.vars?.__evalStepId;
-    if (!step || context?.isGrading || !stepId || stepsByTest.get(context.test) !== step) {
+    if (!step || context?.isGrading || !context?.vars?.__evalStepId || stepsByTest.get(context.test) !== step) {
       return original.call(this, prompt, context, ...rest);
     }
-    step.name = caseName(context.test, stepId);
+    try {
+      nameStep(step, context);
+    } catch (error) {
+      warnOnce(error);
+    }
     return currentRole.run("agent", () => original.call(this, prompt, context, ...rest));
   }
   Object.defineProperty(provider, "callApi", { value: callApi, configurable: true, writable: true });
@@ -127,7 +212,8 @@ function ending(result) {
   if (judgeFailed || !result.gradingResult) {
     return { ended: "error" };
   }
-  return { ended: "finished", score: result.success ? 1 : 0 };
+  const named = Object.entries(result.namedScores ?? {}).filter(([, score]) => Number.isFinite(score));
+  return { ended: "finished", score: result.success ? 1 : 0, scores: Object.fromEntries(named) };
 }
 
 async function report(test, result) {
@@ -145,7 +231,7 @@ async function report(test, result) {
     fetch(`${PROXY}/lanemeter/cases`, {
       method: "POST",
       headers: { "Content-Type": "application/json", "X-Lanemeter-Key": process.env.LANEMETER_KEY ?? "" },
-      body: JSON.stringify({ run: process.env.LANEMETER_RUN, case: step.name, ...ending(result) }),
+      body: JSON.stringify({ run: process.env.LANEMETER_RUN, case: step.name, arm: step.arm, ...ending(result) }),
       signal: AbortSignal.timeout(10_000),
     }),
   );
@@ -160,6 +246,7 @@ async function hook(name, context) {
   }
   try {
     if (name === "beforeAll") {
+      table = new Table(context.suite);
       followRequests();
       context.suite.providers.forEach(followProvider);
     } else if (name === "beforeEach") {

@@ -1,4 +1,4 @@
-"""The adapter for tau2-bench. A case is `domain/task`, with `#2` for the second trial."""
+"""The adapter for tau2-bench. A sample is `domain/task`, and an arm is the agent's model."""
 
 from __future__ import annotations
 
@@ -15,15 +15,18 @@ from lanemeter_client.adapters import (
 from lanemeter_client.cases import (
     case_labels,
     is_command,
+    new_attempt,
     report_case_count,
     report_ending,
     report_resume,
 )
+from lanemeter_client.patching import around
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
     from pathlib import Path
 
+    from lanemeter_client.patching import Function
     from lanemeter_client.scope import Scope
 
 HARNESS = "tau2"
@@ -38,6 +41,7 @@ _ROLES = {
     "llm_judge_": "judge",
     "classify_authentication": "judge",
 }
+_ARM_FIELDS = {"agent_info", "retrieval_config", "retrieval_config_kwargs"}
 
 
 def arm_of(info: Mapping[str, Any]) -> str:
@@ -61,12 +65,13 @@ def adapt_calls(llm_utils: ModuleType) -> None:
 
 
 def adapt_runner(batch: ModuleType) -> None:
-    counts: dict[str, int] = {}  # by domain
+    counts: dict[tuple[str, str], int] = {}  # by domain and arm
 
     def count(invocation: Invocation) -> None:
         if invocation.error is None:
             prepared = invocation.result
-            counts[prepared.config.domain] = len(prepared.units) + len(prepared.done_runs)
+            arm = _arm(prepared.simulation_results.info)
+            counts[prepared.config.domain, arm] = len(prepared.units) + len(prepared.done_runs)
             report_case_count(sum(counts.values()))
             _report_how_to_resume(prepared.config, invocation.arguments["save_path"])
             if prepared.config.timeout:
@@ -74,6 +79,13 @@ def adapt_runner(batch: ModuleType) -> None:
 
     intercept(HARNESS, batch, "run_unit", labels=_case, after=_report)
     intercept(HARNESS, batch, "prepare_batch", after=count)
+
+    @around(batch, "run_single_task")
+    def simulate(original: Function, *args: Any, **kwargs: Any) -> Any:
+        """Whether it is a rerun or a resume, tau2 starts the conversation again."""
+        if "case" in scope.current():
+            scope.change(attempt=new_attempt())  # it also covers the checks that follow
+        return original(*args, **kwargs)
 
 
 def _report_how_to_resume(config: Any, save_path: Path | None) -> None:
@@ -95,9 +107,15 @@ def _role(arguments: dict[str, Any]) -> Scope:
     return {"role": next((role for start, role in _ROLES.items() if name.startswith(start)), name)}
 
 
+def _arm(info: Any) -> str:
+    variant = arm_of(info.model_dump(mode="json", include=_ARM_FIELDS))
+    return arms.under_users_tag(variant, is_one_of_several=False)  # several run only in workers
+
+
 def _case(arguments: dict[str, Any]) -> Scope:
-    task = f"{arguments['ctx'].config.domain}/{arguments['task'].id}"
-    return case_labels(task, trial=arguments["trial"] + 1)
+    batch = arguments["ctx"]
+    sample = f"{batch.config.domain}/{arguments['task'].id}"
+    return case_labels(sample, arm=_arm(batch.info), trial=arguments["trial"] + 1)
 
 
 def _report(invocation: Invocation) -> None:
@@ -105,6 +123,9 @@ def _report(invocation: Invocation) -> None:
     simulation = invocation.result
     if simulation is None or simulation.termination_reason == "infrastructure_error":
         report_ending(case, "error")
-        return
-    reward = simulation.reward_info.reward if simulation.reward_info else None
-    report_ending(case, "finished", reward)
+    elif simulation.reward_info is None:
+        report_ending(case, "finished")
+    else:
+        parts = simulation.reward_info.reward_breakdown or {}
+        named = {kind.value: reward for kind, reward in parts.items()}
+        report_ending(case, "finished", simulation.reward_info.reward, named)
