@@ -11,6 +11,7 @@ from examples.stand_in import made_up_usage
 from rig import event
 
 SECONDS_A_CALL = 0.15  # so that the cases of a concurrent harness do overlap
+WEAK_MODEL = "gpt-4.1-mini"  # it also fails even orders, as the agent or as the judge
 
 
 def order_in(request):
@@ -31,11 +32,15 @@ def _text(request):
         return f"Please help. My reference is {zlib.crc32(sent.encode())}."
     order = re.search(r"[Oo]rder (\d+)", sent)
     passed = not order or int(order[1]) % 3 > 0
+    is_unsure = request.get("model") == WEAK_MODEL or "I am unsure" in sent
+    if is_unsure and order and int(order[1]) % 2 == 0:
+        passed = False
     verdict = {
-        "reason": f"GRADE: {'C' if passed else 'I'}",
+        "reason": f"{'I am unsure. ' if is_unsure else ''}GRADE: {'C' if passed else 'I'}",
         "pass": passed,
         "score": 1 if passed else 0,
         "helpful": "pass" if passed else "fail",
+        "tone": 4 if order and int(order[1]) != 1 else 3,
         "simulated_input": f"What about {order[0] if order else 'it'}?",
         "is_complete": False,
     }
@@ -129,7 +134,8 @@ _APIS = {
 class Provider:
     """Gives each reply its own id, by which a ledger's row and a harness's log can be joined to the request."""
 
-    def __init__(self):
+    def __init__(self, fails_after=None):
+        self.fails_after = fails_after  # so many replies, and only once
         self.requests = {}  # by reply id
         self.in_flight = 0
         self.most_in_flight = 0
@@ -145,6 +151,9 @@ class Provider:
         if api is None or http.method != "POST":
             return web.json_response({"error": {"message": "the stand-in has no such route"}}, status=404)
         request = await http.json()
+        if self.fails_after == len(self.requests):
+            self.fails_after = None
+            return web.json_response({"error": {"message": "a passing fault"}}, status=400)
         reply_id = f"reply-{len(self.requests)}"
         self.requests[reply_id] = request
         self.in_flight += 1

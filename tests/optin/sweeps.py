@@ -29,13 +29,17 @@ class Alone:
 class Sweep(Alone):
     receipt: dict
     rows: list
-    reports: dict  # by case
+    reports: dict  # by case, or by case and arm if the run has several arms
     expected_cases: int | None
     provider: Provider
 
     @property
     def scores(self):
         return {case: report.score for case, report in self.reports.items() if report.score is not None}
+
+    @property
+    def arms(self):
+        return {arm["arm"]: arm for arm in self.receipt["arms"]}
 
     @property
     def bodies(self):
@@ -117,6 +121,7 @@ async def sweep(site, name, *words, meanwhile=None, handler=None):
     async with site.ledger() as ledger:
         reports = ledger.reader.case_reports(name)
         facts = ledger.reader.run_counts(name)
+    has_arms = len({report.arm for report in reports}) > 1
     return Sweep(
         status=process.returncode,
         output=output.read_text(),
@@ -124,32 +129,53 @@ async def sweep(site, name, *words, meanwhile=None, handler=None):
         seen=list(site.stand_in.seen),
         receipt=json.loads(receipt.read_text()),
         rows=await site.rows(run=name),
-        reports={report.case: report for report in reports},
+        reports={(report.case, report.arm) if has_arms else report.case: report for report in reports},
         expected_cases=facts.expected_cases,
         provider=provider,
     )
 
 
-async def finished_as_printed(site, unlimited, *command):
-    """Run with 40% of what `unlimited` cost, then run the commands on the receipt. Return the last run."""
+async def answer(site, *words):
+    status, output, errors = await site.cli(*words, "--format", "json")
+    assert status == 0, output + errors
+    return json.loads(output)
+
+
+async def scored_cases(site, run):
+    """Each case's scores, by its sample, trial and arm."""
+    cases = await answer(site, "cases", "--run", run)
+    return {(case["sample"], case["trial"], case["arm"]): (case["score"], case["scores"]) for case in cases}
+
+
+async def cut_sweep(site, unlimited, *command, flags=()):
+    """Run with 40% of what `unlimited` cost."""
     limit = float(unlimited.receipt["total"]["cost_usd"]) * 0.4
-    cut = await sweep(site, "cut", "--budget", f"all={limit:.4f}", "--", *command)
+    cut = await sweep(site, "cut", "--budget", f"all={limit:.6f}", *flags, "--", *command)
     assert (cut.status, cut.receipt["total"]["score_is_complete"]) == (3, False)
     assert 0 < len(cut.scores) < len(unlimited.scores)
+    return cut
 
+
+async def finish_as_printed(site, cut, unlimited):
+    """Run the commands on the receipt of a cut sweep. Return the one that resumed it."""
     top_up, resume = re.findall(r"^  (lanemeter .*)", cut.errors, re.MULTILINE)
     site.env["PATH"] = os.pathsep.join([str(Path(LANEMETER).parent), os.environ["PATH"]])
     for line in (top_up, resume):
         status, output, errors = await site.execute("sh", "-c", line)
         assert status == 0, output + errors
 
-    cases = json.loads((await site.cli("cases", "--run", "cut", "--format", "json"))[1])
-    assert {case["case"]: case["score"] for case in cases} == unlimited.scores
-    total = json.loads((site.folder / "cut.receipt.json").read_text())["total"]
-    assert (total["score"], total["score_is_complete"]) == (unlimited.receipt["total"]["score"], True)
+    print(errors[-4000:])
+    assert await scored_cases(site, "cut") == await scored_cases(site, "unlimited")
+    receipt = await answer(site, "receipt", "cut")
+    assert (receipt["total"]["score"], receipt["total"]["score_is_complete"]) == (
+        unlimited.receipt["total"]["score"],
+        True,
+    )
+    assert receipt["expected_cases"] == len(unlimited.scores)
     earlier = {row.id for row in cut.rows}
-    run_again = {row.case for row in await site.rows(run="cut") if row.id not in earlier}
-    assert run_again == unlimited.scores.keys() - cut.scores.keys()
+    run_again = {(row.case, row.arm) for row in await site.rows(run="cut") if row.id not in earlier}
+    unscored = [unlimited.reports[case] for case in unlimited.scores.keys() - cut.scores.keys()]
+    assert run_again == {(report.case, report.arm) for report in unscored}
     return resume
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from optin.provider import order_in
+from optin.provider import WEAK_MODEL, order_in
 from optin.sweeps import EVALS, alone, sweep
 from rig import table
 
@@ -15,11 +15,19 @@ LANES = {"agent-model": "agent", "judge-model": "judge", "user-model": "syntheti
 @pytest.fixture
 def command(sealed, programs):
     sealed.env["HOUSE_URL"] = "https://api.openai.com/v1"
-    return (programs / "python", EVALS / "kiln_eval.py")
+    return (programs / "python", EVALS / "kiln_eval.py", "agent-model")
+
+
+def saved(swept):
+    return json.loads(swept.output.splitlines()[-1])
 
 
 def results(swept):
-    return {f"quality/{item}": each for item, each in json.loads(swept.output.splitlines()[-1]).items()}
+    return {f"quality/{each['item']}": each for each in saved(swept)}
+
+
+def passes(scores):
+    return scores["helpful"] == 1 and scores["tone"] >= 4
 
 
 async def test_lanes_cases_and_scores_are_kilns_own_and_nothing_else_changes(sealed, command):
@@ -31,10 +39,25 @@ async def test_lanes_cases_and_scores_are_kilns_own_and_nothing_else_changes(sea
     cases = {order_in(each["said"]): case for case, each in theirs.items()}
     for row in adapted.rows:
         assert (row.lane, row.case) == (LANES[row.model], cases[order_in(adapted.request(row))])
-    assert adapted.scores == {case: each["scores"]["helpful"] for case, each in theirs.items()}
-    assert (adapted.expected_cases, sum(adapted.scores.values())) == (12, 8)
+    assert adapted.scores == {case: passes(each["scores"]) for case, each in theirs.items()}
+    assert (adapted.expected_cases, sum(adapted.scores.values())) == (12, 7)
+    assert list(adapted.arms) == ["With agent-model"]
     adapted.assert_sent_as(plain)
     assert theirs == results(plain)
+
+
+async def test_run_configurations_are_arms_by_name_and_four_stars_pass(sealed, command):
+    swept = await sweep(sealed, "r", "--", *command, WEAK_MODEL)
+    swept.assert_whole()
+    assert {case: (report.score, report.scores) for case, report in swept.reports.items()} == {
+        (f"quality/{each['item']}", each["run_config"]): (passes(each["scores"]), each["scores"])
+        for each in saved(swept)
+    }
+    assert all(row.arm == f"With {row.model}" for row in swept.rows if row.lane == "agent")
+    assert swept.expected_cases == 24
+    assert {name: arm["score"]["mean"] for name, arm in swept.arms.items()} == pytest.approx(
+        {"With agent-model": 7 / 12, f"With {WEAK_MODEL}": 3 / 12}
+    )
 
 
 async def test_kiln_records_the_same_usage_and_cost_as_the_export(sealed, command):

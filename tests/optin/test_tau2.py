@@ -1,10 +1,12 @@
 import json
 import os
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
-from optin.sweeps import alone, finished_as_printed, paused_sweep, sweep
+from optin.provider import Provider
+from optin.sweeps import alone, answer, cut_sweep, finish_as_printed, paused_sweep, sweep
 
 pytestmark = [pytest.mark.optin, pytest.mark.isolated]
 ENVIRONMENT = "tau2"
@@ -24,17 +26,32 @@ def command(sealed, programs):
     return (programs / "tau2", "run", "--domain", "retail", *models, "--max-concurrency", "8", "--task-ids", *TASKS)
 
 
+def newest_results(site):
+    return max((site.folder / "data/simulations").glob("*/results.json"), key=lambda path: path.stat().st_mtime)
+
+
 def simulations(site):
     """Those of the newest results, by case."""
-    newest = max((site.folder / "data/simulations").glob("*/results.json"), key=lambda path: path.stat().st_mtime)
     return {
         f"retail/{each['task_id']}" + (f"#{each['trial'] + 1}" if each["trial"] else ""): each
-        for each in json.loads(newest.read_text())["simulations"]
+        for each in json.loads(newest_results(site).read_text())["simulations"]
     }
 
 
 def rewards(site):
     return {case: each["reward_info"]["reward"] for case, each in simulations(site).items()}
+
+
+async def metrics(site, programs):
+    """What tau2 itself makes of the newest results."""
+    script = """if True:
+        import pathlib, sys
+        from tau2.data_model.simulation import Results
+        from tau2.metrics.agent_metrics import compute_metrics
+        print(compute_metrics(Results.load(pathlib.Path(sys.argv[1]))).model_dump_json())
+    """
+    _, output, _ = await site.execute(programs / "python", "-c", script, newest_results(site))
+    return json.loads(output.splitlines()[-1])
 
 
 def assert_calls_are_tau2s_own(swept, site):
@@ -55,7 +72,7 @@ def assert_calls_are_tau2s_own(swept, site):
         assert logged[row.case]["messages"][1]["content"] in json.dumps(swept.request(row))
 
 
-async def test_lanes_cases_and_scores_are_tau2s_own_and_nothing_else_changes(sealed, command):
+async def test_lanes_cases_and_scores_are_tau2s_own_and_nothing_else_changes(sealed, command, programs):
     plain = await alone(sealed, *command, "--num-trials", "3")
     plain_rewards = rewards(sealed)
     adapted = await sweep(sealed, "adapted", "--budget", "all=50", "--", *command, "--num-trials", "3")
@@ -67,12 +84,45 @@ async def test_lanes_cases_and_scores_are_tau2s_own_and_nothing_else_changes(sea
     assert adapted.expected_cases == len(adapted.receipt["cases"]["finished"]) == 30
     adapted.assert_sent_as(plain)
 
+    assert {case: report.scores for case, report in adapted.reports.items()} == {
+        case: each["reward_info"]["reward_breakdown"] for case, each in simulations(sealed).items()
+    }
+    theirs = await metrics(sealed, programs)
+    [(name, arm)] = adapted.arms.items()
+    assert (name, arm["score"]["mean"]) == ("gpt-4.1", pytest.approx(theirs["avg_reward"]))
+    assert arm["pass_k"] == pytest.approx(theirs["pass_hat_ks"])
+    assert len(set(theirs["pass_hat_ks"].values())) == 3
+    print("MEASURED", theirs["pass_hat_ks"])
 
-async def test_a_cut_sweep_is_finished_by_the_commands_on_its_receipt(sealed, command):
-    command = (*command, "--num-trials", "3", "--max-concurrency", "4")
+
+@pytest.mark.parametrize("flags", [(), ("--no-whole-cases",)])
+async def test_a_cut_sweep_is_finished_by_the_commands_on_its_receipt_and_passes_as_a_whole_one(sealed, command, flags):
+    command = (*command, "--num-trials", "3", "--max-concurrency", "4", "--retry-delay", "0")
     unlimited = await sweep(sealed, "unlimited", "--", *command)
-    assert (await finished_as_printed(sealed, unlimited, *command)).endswith(" --auto-resume")
+    cut = await cut_sweep(sealed, unlimited, *command, flags=flags)
+    assert (await finish_as_printed(sealed, cut, unlimited)).endswith(" --auto-resume")
     assert rewards(sealed) == unlimited.scores
+
+    finished = await answer(sealed, "receipt", "cut")
+    extra = Decimal(finished["total"]["cost_usd"]) - Decimal(unlimited.receipt["total"]["cost_usd"])
+    print("MEASURED", extra, "paid twice, of", finished["total"]["cost_usd"])
+    assert Decimal(finished["money"]["redone"]["cost_usd"]) == extra
+    assert extra > 0 or not flags
+    status, output, errors = await sealed.cli(
+        "compare", "unlimited", "cut", "--fail-above", "1%", "--fail-score-below", "0"
+    )
+    print(output)
+    assert status == 0, errors
+
+
+async def test_a_simulation_that_tau2_runs_again_shows_its_first_try_as_paid_twice(sealed, command):
+    settings = json.dumps({"temperature": 0.5, "num_retries": 0, "api_key": "no-key"})
+    command = (*command, "--task-ids", "2", "--retry-delay", "0", "--agent-llm-args", settings)
+    smooth = await sweep(sealed, "smooth", "--", *command)
+    rerun = await sweep(sealed, "rerun", "--", *command, handler=Provider(fails_after=3))
+    assert (rerun.scores, list(rerun.arms)) == (smooth.scores, ["gpt-4.1 temperature=0.5"])
+    extra = Decimal(rerun.receipt["total"]["cost_usd"]) - Decimal(smooth.receipt["total"]["cost_usd"])
+    assert Decimal(rerun.receipt["money"]["redone"]["cost_usd"]) == extra > 0
 
 
 async def test_worker_processes_are_followed_and_a_time_limit_is_warned_of(sealed, command):
@@ -80,7 +130,7 @@ async def test_worker_processes_are_followed_and_a_time_limit_is_warned_of(seale
     assert swept.errors.count("a pause could change scores") == 1
     swept.assert_whole(concurrency=2)
     assert_calls_are_tau2s_own(swept, sealed)
-    assert swept.scores == rewards(sealed)
+    assert (swept.scores, list(swept.arms)) == (rewards(sealed), ["gpt-4.1"])
 
 
 async def test_a_pause_longer_than_the_clients_timeout_costs_no_sample_and_no_call(sealed, command):

@@ -1,8 +1,12 @@
-"""Kiln's eval runner on simulated conversations, knowing nothing of lanemeter. Prints what Kiln saved."""
+"""Kiln's eval runner on simulated conversations, knowing nothing of lanemeter. Prints what Kiln saved.
+
+Each argument is the model of a run configuration.
+"""
 
 import asyncio
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -35,21 +39,28 @@ def conversation(task, order):
     return saved(evals.EvalInput(id=str(100 + order), parent=task, data=data))
 
 
-async def main(folder):
-    project = saved(Project(name="shop", path=folder / "project.kiln"))
-    task = saved(Task(name="refunds", instruction="Handle refunds politely.", parent=project, turn_mode="multiturn"))
+def run_config(task, model):
     agent = KilnAgentRunConfigProperties(
-        model_name="house::agent-model",
+        model_name=f"house::{model}",
         model_provider_name=CUSTOM,
         prompt_id="simple_prompt_builder",
         structured_output_mode="default",
     )
-    run_config = saved(TaskRunConfig(name="agent", parent=task, run_config_properties=agent))
+    return saved(TaskRunConfig(name=f"With {model}", parent=task, run_config_properties=agent))
+
+
+async def main(folder):
+    project = saved(Project(name="shop", path=folder / "project.kiln"))
+    task = saved(Task(name="refunds", instruction="Handle refunds politely.", parent=project, turn_mode="multiturn"))
+    run_configs = {each.id: each for each in (run_config(task, model) for model in sys.argv[1:])}
     items = {each.id: each for each in (conversation(task, order) for order in range(12))}
     quality = evals.Eval(
         name="quality",
         parent=task,
-        output_scores=[evals.EvalOutputScore(name="helpful", type="pass_fail")],
+        output_scores=[
+            evals.EvalOutputScore(name="helpful", type="pass_fail"),
+            evals.EvalOutputScore(name="Tone", type="five_star"),
+        ],
         splits={"test": evals.EvalInputSplit(filter_id="all")},
     )
     properties = evals.LlmJudgeProperties(
@@ -59,17 +70,19 @@ async def main(folder):
     )
     judge = saved(evals.EvalConfig(name="judge", parent=saved(quality), config_type="v2", properties=properties))
 
-    runner = EvalRunner([judge], [run_config], "task_run_eval", resolve_split(task, quality, "test"))
+    runner = EvalRunner([judge], list(run_configs.values()), "task_run_eval", resolve_split(task, quality, "test"))
     async for _ in runner.run():
         pass
-    results = {
-        run.eval_input_id: {
+    results = [
+        {
+            "item": run.eval_input_id,
+            "run_config": run_configs[run.task_run_config_id].name,
             "said": items[run.eval_input_id].data.first_message.text,
             "scores": run.scores,
             "judge": run.eval_usage.model_dump(exclude={"total_llm_latency_ms"}),
         }
         for run in judge.runs()
-    }
+    ]
     print(json.dumps(results))
 
 
