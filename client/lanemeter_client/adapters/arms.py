@@ -20,7 +20,7 @@ _DELIVERY = re.compile(
     r"timeout|retries|connections|headers|^(api_(key|base)|base_url|batch|cache|cache_prompt)$"
 )
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|cred|cookie|prompt|message", re.IGNORECASE)
-_WORD = re.compile(r"[\w.+/-]{1,40}(:[\w.-]{1,12})?", re.ASCII)  # such as a model, or a level
+_WORD = re.compile(r"[\w.+/-]{1,40}", re.ASCII)  # such as a model, or a level
 _LIKE_A_KEY = re.compile(r"^sk-|[A-Za-z0-9]{16}")
 
 
