@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from collections import Counter
 from decimal import Decimal
@@ -174,19 +175,10 @@ async def test_two_models_that_are_cut_have_the_same_samples_and_after_a_retry_i
 
 
 async def test_retrying_one_log_at_a_time_keeps_the_arms_and_the_count_of_cases(sealed, inspect):
-    given = (
-        "-T",
-        "tone=Be kind.",
-        "--solver",
-        "generate",
-        "--temperature",
-        "1",
-        "--model-role",
-        "grader=openai/gpt-4.1",
-    )
+    given = ("-T", "tone=Be kind.", *"--solver generate --temperature 1 --model-role grader=openai/gpt-4.1".split())
     command = inspect("eval", "inspect_arms.py@refunds", *TWO_MODELS, *given, "--log-format", "json")
     cut = await sweep(sealed, "r", "--no-whole-cases", "--budget", "judge=9calls", "--", *command)
-    arms = {f"{model} tone=~X solver=generate temperature=1 grader=openai/gpt-4.1" for model in (STRONG, WEAK)}
+    arms = {f"{model} tone=~8c294dd9 solver=generate temperature=1 grader=openai/gpt-4.1" for model in (STRONG, WEAK)}
     assert cut.arms.keys() == arms
 
     for log in logs_by_model(sealed.folder / "logs").values():
@@ -217,8 +209,14 @@ async def test_a_task_that_a_set_retries_keeps_its_scores_and_shows_what_was_pai
 @pytest.mark.parametrize("function", ["eval", "set"])
 async def test_variants_of_a_task_are_arms_and_different_tasks_share_one(sealed, programs, function):
     swept = await sweep(sealed, "r", "--", programs / "python", EVALS / "inspect_arms.py", function)
-    assert swept.expected_cases == len(swept.scores) == 8
-    assert {(case.partition("/")[0], arm) for case, arm in swept.scores} == set()
+    assert swept.expected_cases == len(swept.scores) == 10
+    assert {(case.partition("/")[0], re.sub(r"~\w+", "~", arm)) for case, arm in swept.scores} == {
+        ("refunds", STRONG),
+        ("returns", STRONG),
+        ("refunds", f"{STRONG} tone=~"),
+        ("refunds", f"{STRONG} tone=Brief plan=~"),
+        ("refunds", f"{STRONG} tone=Brief temperature=1 plan=~"),
+    }
 
 
 async def test_the_users_tag_names_the_arm_and_a_model_is_added_only_among_several(sealed, inspect, programs):

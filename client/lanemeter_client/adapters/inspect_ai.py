@@ -75,7 +75,7 @@ def arm_of(spec: Mapping[str, Any], plan: Mapping[str, Any] | None = None) -> st
     if plan:
         steps = [(step["solver"], step.get("params_passed")) for step in plan["steps"]]
         limits = [spec["config"].get(name) for name in _LIMITS]
-        words.append(f"plan={arms.digest([steps, limits])}")
+        words.append(f"plan={arms.digest([steps, limits, spec.get('model_base_url')])}")
     return " ".join(words)
 
 
@@ -153,18 +153,23 @@ class _Evaluation:
     def __init__(self) -> None:
         self.has_checkpoints = False
         self._has_several_arms = False
-        self._tasks_with_twins: set[str] = set()
+        self._twins: set[tuple[str, str]] = set()  # by task and plain arm
         self._counts: dict[tuple[str, str], int] = {}  # by task and arm, so a retry adds nothing
 
-    def begin(self, specs: list[dict[str, Any]]) -> None:
-        variants = collections.Counter((spec["task"], arm_of(spec)) for spec in specs)
-        self._tasks_with_twins = {task for (task, _), count in variants.items() if count > 1}
-        self._has_several_arms = len({arm for _, arm in variants}) > 1
+    def begin(self, logs: list[dict[str, Any]]) -> None:
+        """Take the `eval` and `plan` of each of its tasks."""
+        variants = collections.defaultdict(set)
+        for log in logs:
+            variants[log["eval"]["task"], arm_of(log["eval"])].add(arm_of(log["eval"], log["plan"]))
+        self._twins = {key for key, with_plans in variants.items() if len(with_plans) > 1}
+        self._has_several_arms = bool(self._twins) or len({arm for _, arm in variants}) > 1
 
     def arm(self, spec: dict[str, Any], plan: Any) -> str:
-        if spec["task"] in self._tasks_with_twins:
-            return arms.under_users_tag(arm_of(spec, _as_logged(plan)), is_one_of_several=True)
-        return arms.under_users_tag(arm_of(spec), is_one_of_several=self._has_several_arms)
+        # A solver that is given to `eval` is the same for all its tasks, and `begin` is not told.
+        as_begun = {**spec, "solver": None, "solver_args_passed": None}
+        is_twin = any((spec["task"], arm_of(each)) in self._twins for each in (spec, as_begun))
+        variant = arm_of(spec, _as_logged(plan) if is_twin else None)
+        return arms.under_users_tag(variant, is_one_of_several=self._has_several_arms)
 
     def count_cases(self, spec: dict[str, Any], arm: str) -> int:
         """Note a task's cases, and return how many this process has had in all."""
@@ -191,38 +196,44 @@ def _follow_evaluations(evaluation: _Evaluation) -> None:
         # A set or a retry, which has already begun, hands on the tasks that it has left.
         handed_on = (sets.ResolvedTask, sets.PreviousTask)
         if not any(isinstance(each, handed_on) for each in _listed(invocation.arguments["tasks"])):
-            evaluation.begin([_spec_to_be(each) for each in resolved])
+            evaluation.begin([_log_to_be(each) for each in resolved])
 
     for module in (importlib.import_module("inspect_ai._eval.eval"), sets):
         intercept(HARNESS, module, "eval_resolve_tasks", after=note_tasks)
 
 
-def _spec_to_be(resolved: Any) -> dict[str, Any]:
-    """Return the fields of a task's log that can differ within one evaluation."""
+def _log_to_be(resolved: Any) -> Any:
+    """Return the parts of a task's log that can tell it from another of the same evaluation."""
     configs = importlib.import_module("inspect_ai.model._model_config")
+    running = importlib.import_module("inspect_ai._eval.task.run")
+    task = resolved.task
     model = _as_logged(configs.model_to_model_config(resolved.model))
-    return {
-        "task": resolved.task.name,
-        "task_args_passed": _as_logged(resolved.task_args),
+    spec = {
+        "task": task.name,
+        "task_args_passed": resolved.task_args,
         "model": model["model"],
+        "model_base_url": resolved.model.explicit_base_url,
         "model_generate_config": model["config"],
         "model_args": model["args"],
-        "model_roles": _as_logged(configs.model_roles_to_model_roles_config(resolved.model_roles)),
+        "model_roles": configs.model_roles_to_model_roles_config(resolved.model_roles),
+        "config": {name: getattr(task, name) for name in _LIMITS},
     }
+    plan = running.plan_to_eval_plan(running.resolve_plan(task, None), task.config)
+    return _as_logged({"eval": spec, "plan": plan})
 
 
 def _follow_retries(evaluation: _Evaluation) -> None:
     logs = importlib.import_module("inspect_ai.log")
 
     async def retry(original: Function, tasks: Any, *args: Any, **kwargs: Any) -> Any:
-        specs = []
+        headers = []
         with contextlib.suppress(Exception):  # Inspect says itself why a log cannot be read
             for each in _listed(tasks):
                 is_read = isinstance(each, logs.EvalLog)
                 log = each if is_read else await logs.read_eval_log_async(each, header_only=True)
-                specs.append(log.eval)
+                headers.append({"eval": log.eval, "plan": log.plan})
         with adapting(HARNESS):
-            evaluation.begin(_as_logged(specs))
+            evaluation.begin(_as_logged(headers))
         return await original(tasks, *args, **kwargs)
 
     for module in ("inspect_ai", "inspect_ai._eval.eval"):

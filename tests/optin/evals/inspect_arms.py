@@ -42,8 +42,8 @@ def returns():
 
 
 def variants():
-    warm = task_with(refunds(), config=GenerateConfig(temperature=1))
-    return [refunds(), warm, returns(), refunds(tone="Be kind, and sign as sk-a-made-up-key.")]
+    twins = [refunds(tone="Brief"), task_with(refunds(tone="Brief"), config=GenerateConfig(temperature=1))]
+    return [refunds(), returns(), refunds(tone="Be kind, and sign as sk-a-made-up-key."), *twins]
 
 
 if __name__ == "__main__":
