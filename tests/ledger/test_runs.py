@@ -31,6 +31,7 @@ async def test_a_runs_counts_add_up_across_processes(ledger, other):
     await ledger.record_run("r", expected_cases=5, bypassed={"a:1": 2})
     await ledger.record_run("r", bypassed={"a:1": 1, "b": 1})
     await other.record_run("r", expected_cases=7, bypassed={"a:1": 4}, rejected={"bad_host": 1})
+    await ledger.record_run("r", expected_cases=3)  # a retry of a part
     assert ledger.reader.run_counts("r") == RunCounts(7, {"a:1": 7, "b": 1}, {"bad_host": 1})
     assert ledger.reader.run_counts("s") == RunCounts()
 

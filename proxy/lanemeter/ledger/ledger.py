@@ -161,7 +161,7 @@ class Ledger:
         bypassed: Mapping[str, int] | None = None,
         rejected: Mapping[str, int] | None = None,
     ) -> None:
-        """Add to a run's counts, and replace its `expected_cases` if that is given."""
+        """Add to a run's counts, and raise its `expected_cases` to the number given."""
         counts = {"bypassed": bypassed or {}, "rejected": rejected or {}}
         rows = [
             (run, kind, name, self._counter_id, count)

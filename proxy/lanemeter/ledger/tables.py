@@ -191,7 +191,7 @@ EXPECTED_CASES = Table(
     "expected_cases",
     ("run", "cases", "at_us"),
     key=("run",),
-    merge=_if_later("at_us"),
+    merge=LARGER,  # a harness that resumes may count only what it has left
 )
 BATCH_FILES = Table(
     "batch_files",
