@@ -158,7 +158,7 @@ async def cut_sweep(site, unlimited, *command, flags=()):
 
 async def finish_as_printed(site, cut, unlimited):
     """Run the commands on the receipt of a cut sweep. Return the one that resumed it."""
-    top_up, resume = re.findall(r"^  (lanemeter .*)", cut.errors, re.MULTILINE)
+    top_up, resume = re.findall(r"^  (lanemeter (?:budget|run) .*)", cut.errors, re.MULTILINE)
     site.env["PATH"] = os.pathsep.join([str(Path(LANEMETER).parent), os.environ["PATH"]])
     for line in (top_up, resume):
         status, output, errors = await site.execute("sh", "-c", line)

@@ -158,7 +158,7 @@ async def test_a_task_that_runs_on_two_models_keeps_their_samples_apart_and_a_ti
 
 
 async def test_two_models_that_are_cut_have_the_same_samples_and_after_a_retry_inspects_own_scores(sealed, inspect):
-    command = inspect("eval", "inspect_arms.py@refunds", *TWO_MODELS, "--log-format", "json", "--max-tokens", "200")
+    command = inspect("eval", "inspect_arms.py@refunds", *TWO_MODELS, "--log-format", "json")
     unlimited = await sweep(sealed, "unlimited", "--", *command)
     assert unlimited.expected_cases == len(unlimited.scores) == 36
     assert {arm: each["score"]["mean"] for arm, each in unlimited.arms.items()} == pytest.approx(
