@@ -53,10 +53,10 @@ async def test_run_configurations_are_arms_by_name_and_four_stars_pass(sealed, c
         (f"quality/{each['item']}", each["run_config"]): (passes(each["scores"]), each["scores"])
         for each in saved(swept)
     }
-    assert all(row.arm == f"With {row.model}" for row in swept.rows if row.lane == "agent")
+    assert all(row.arm == f"With {row.model}".replace(".", "") for row in swept.rows if row.lane == "agent")
     assert swept.expected_cases == 24
     assert {name: arm["score"]["mean"] for name, arm in swept.arms.items()} == pytest.approx(
-        {"With agent-model": 7 / 12, f"With {WEAK_MODEL}": 3 / 12}
+        {"With agent-model": 7 / 12, "With gpt-41-mini": 3 / 12}
     )
 
 

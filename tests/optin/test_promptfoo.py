@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from lanemeter.cases import show_case
 from optin.provider import WEAK_MODEL, order_in
 from optin.sweeps import alone, answer, sweep
 
@@ -89,8 +88,8 @@ async def test_a_test_that_promptfoo_fails_for_want_of_a_judge_has_no_score(seal
         sealed, programs, "r", CONFIG | THE_ONE_LINE, "--no-whole-cases", "--budget", "judge=10calls"
     )
     refused = {case for case, each in theirs.items() if "Quota exceeded" in json.dumps(each["gradingResult"])}
-    assert refused == swept.ended("error")
-    assert {show_case(*case) for case in refused} == set(swept.receipt["cases"]["cut_short"])
+    cut_short = {(case, name) for name, arm in swept.arms.items() for case in arm["cases"]["cut_short"]}
+    assert refused == swept.ended("error") == cut_short
     assert (len(refused), len(swept.scores)) == (14, 10)
 
 
@@ -111,7 +110,7 @@ async def test_each_providers_scores_over_repeats_are_promptfoos_own_and_a_filte
 
     swept.assert_whole()
     assert len(swept.scores) == 72
-    assert swept.arms.keys() == {"openai:chat:gpt-4o", "légère"}
+    assert swept.arms.keys() == {"openai:gpt-4o", "légère"}
     for column in results_of(sealed)["prompts"]:
         arm, theirs = swept.arms[column["provider"]], column["metrics"]
         assert arm["score"]["mean"] == pytest.approx(theirs["testPassCount"] / 36)

@@ -46,7 +46,7 @@ def run_config(task, model):
         prompt_id="simple_prompt_builder",
         structured_output_mode="default",
     )
-    return saved(TaskRunConfig(name=f"With {model}", parent=task, run_config_properties=agent))
+    return saved(TaskRunConfig(name=f"With {model}".replace(".", ""), parent=task, run_config_properties=agent))
 
 
 async def main(folder):
