@@ -227,7 +227,8 @@ async def test_the_users_tag_names_the_arm_and_a_model_is_added_only_among_sever
         with tags(arm="old"):
             eval(tasks, model="{STRONG}", limit=1, display="plain")
         with tags(arm="new"):
-            eval_retry(eval(tasks[0], model=["{STRONG}", "{WEAK}"], limit=1, epochs=2))
+            logs = eval(tasks[0], model=["{STRONG}", "{WEAK}"], limit=1, epochs=2)
+            eval_retry([log for log in logs if log.status != "success"])
     """
     (sealed.folder / "faults").mkdir()
     (sealed.folder / "faults" / f"{WEAK_MODEL}-1").touch()

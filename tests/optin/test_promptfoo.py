@@ -121,7 +121,7 @@ async def test_each_providers_scores_over_repeats_are_promptfoos_own_and_a_filte
 
     again, _ = await evaluate(sealed, programs, "r", config, options="--no-cache --filter-pattern reçu")
     assert (len(again.provider.requests), again.scores) == (24, swept.scores)
-    assert again.receipt["money"]["redone"]["calls"] == 24
+    assert again.receipt["money"]["redone"]["cases"] == 12
 
 
 async def test_columns_and_tests_that_look_alike_stay_apart_and_no_prompt_names_an_arm(sealed, programs):

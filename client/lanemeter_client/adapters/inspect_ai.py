@@ -154,6 +154,7 @@ class _Evaluation:
         self.has_checkpoints = False
         self._has_several_arms = False
         self._twins: set[tuple[str, str]] = set()  # by task and plain arm
+        self._arms: dict[tuple[str, str], str] = {}  # by task id and the user's tag
         self._counts: dict[tuple[str, str], int] = {}  # by task and arm, so a retry adds nothing
 
     def begin(self, logs: list[dict[str, Any]]) -> None:
@@ -169,7 +170,9 @@ class _Evaluation:
         as_begun = {**spec, "solver": None, "solver_args_passed": None}
         is_twin = any((spec["task"], arm_of(each)) in self._twins for each in (spec, as_begun))
         variant = arm_of(spec, _as_logged(plan) if is_twin else None)
-        return arms.under_users_tag(variant, is_one_of_several=self._has_several_arms)
+        arm = arms.under_users_tag(variant, is_one_of_several=self._has_several_arms)
+        # A task that is retried by itself keeps its id, and so the arm that it had among others.
+        return self._arms.setdefault((spec["task_id"], arms.users_tag()), arm)
 
     def count_cases(self, spec: dict[str, Any], arm: str) -> int:
         """Note a task's cases, and return how many this process has had in all."""
