@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import pytest
 
+from lanemeter_client.adapters.inspect_ai import arm_of
 from optin.provider import WEAK_MODEL, order_in
 from optin.sweeps import EVALS, alone, answer, cut_sweep, finish_as_printed, paused_sweep, scored_cases, sweep
 
@@ -175,8 +176,9 @@ async def test_two_models_that_are_cut_have_the_same_samples_and_after_a_retry_i
 
 
 async def test_retrying_one_log_at_a_time_keeps_the_arms_and_the_count_of_cases(sealed, inspect):
-    given = ("-T", "tone=Be kind.", *"--solver generate --temperature 1 --model-role grader=openai/gpt-4.1".split())
-    command = inspect("eval", "inspect_arms.py@refunds", *TWO_MODELS, *given, "--log-format", "json")
+    options = "--solver generate --temperature 1 --model-role grader=openai/gpt-4.1"
+    given = ("inspect_arms.py@refunds", *TWO_MODELS, "-T", "tone=Be kind.", *options.split())
+    command = inspect("eval", *given, "--log-format", "json")
     cut = await sweep(sealed, "r", "--no-whole-cases", "--budget", "judge=9calls", "--", *command)
     arms = {f"{model} tone=~8c294dd9 solver=generate temperature=1 grader=openai/gpt-4.1" for model in (STRONG, WEAK)}
     assert cut.arms.keys() == arms
@@ -186,6 +188,9 @@ async def test_retrying_one_log_at_a_time_keeps_the_arms_and_the_count_of_cases(
         retried = await sweep(sealed, "r", "--budget", "judge=99calls", "--", *retry)
         assert (retried.arms.keys(), retried.expected_cases, len(retried.reports)) == (arms, 36, 36)
     assert (len(retried.scores), retried.receipt["total"]["score_is_complete"]) == (36, True)
+    assert {arm_of(log["eval"]) for log in logs_by_model(sealed.folder / "logs").values()} == arms
+    as_a_set = await sweep(sealed, "set", "--", *inspect("eval-set", *given, "--log-dir", "set", "--limit", "1"))
+    assert as_a_set.arms.keys() == arms
 
 
 @pytest.mark.parametrize("retrying", [(), ("--no-retry-immediate", "--retry-wait", "1")])

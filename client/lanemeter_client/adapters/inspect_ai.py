@@ -166,7 +166,7 @@ class _Evaluation:
         self._has_several_arms = bool(self._twins) or len({arm for _, arm in variants}) > 1
 
     def arm(self, spec: dict[str, Any], plan: Any) -> str:
-        # A solver that is given to `eval` is the same for all its tasks, and `begin` is not told.
+        # Except in a retry, `begin` is not told of a solver that overrides those of all tasks.
         as_begun = {**spec, "solver": None, "solver_args_passed": None}
         is_twin = any((spec["task"], arm_of(each)) in self._twins for each in (spec, as_begun))
         variant = arm_of(spec, _as_logged(plan) if is_twin else None)
@@ -183,7 +183,8 @@ class _Evaluation:
 
 def _as_logged(value: Any) -> Any:
     """Return Inspect's objects as the plain data that a log holds, with its secrets redacted."""
-    return importlib.import_module("inspect_ai._util.json").jsonable_python(value)
+    to_plain = importlib.import_module("pydantic_core").to_jsonable_python
+    return to_plain(value, exclude_none=True, fallback=lambda _: None)
 
 
 def _follow_evaluations(evaluation: _Evaluation) -> None:
