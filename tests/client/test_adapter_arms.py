@@ -33,13 +33,13 @@ def test_an_arm_has_what_the_model_is_asked_however_a_log_writes_it_and_not_how_
     given = {
         "task_args_passed": {"shots": 5, "cot": True, "style": {"heat": 1.0, "tone": None}},
         "solver": "solvers.py@react",
-        "model_generate_config": {"temperature": 1.0, "reasoning_effort": "high", "top_p": None, "max_connections": 9},
+        "model_generate_config": {"temperature": 1.0, "effort": "high", "top_p": None, "max_connections": 9},
         "model_args": {"client_timeout": 5, "api_key": "no-key"},
         "model_roles": {"user": {"model": "a/b"}, "grader": [{"model": "c/d"}, {"model": "e/f"}]},
     }
     arm = inspect_ai.arm_of(SPEC | given)
     assert re.sub("~\\w+", "~", arm) == (
-        "openai/gpt-4o cot=true shots=5 style=~ solver=react reasoning_effort=high temperature=1 grader=c/d+e/f user=a/b"
+        "openai/gpt-4o cot=true shots=5 style=~ solver=react effort=high temperature=1 grader=c/d+e/f user=a/b"
     )
     assert arm == inspect_ai.arm_of(
         SPEC | given | {"task_args_passed": {"style": {"heat": 1}, "cot": True, "shots": 5}}
