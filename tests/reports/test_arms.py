@@ -62,7 +62,7 @@ def test_a_mean_is_over_samples_and_pass_k_goes_up_to_the_fewest_trials(cli, fil
     assert arm["pass_k"] == {"1": 0.375, "2": 0.25}
     assert cli("runs", "--format", "json").json["runs"][0]["score"] == arm["score"]
     words = cli("receipt", "r").words
-    assert "Score: 0.375 over 2 samples (6 cases); 3 solved" in words
+    assert "Score: 0.375 over 2 samples (6 cases); 3 cases solved" in words
     assert "Other scores: pass^2 = 0.25, f1 = 0.25." in words
     cases = cli("cases", "--format", "json").json
     assert sorted((case["sample"], case["trial"]) for case in cases)[-3:] == [("a", 4), ("b#7", 1), ("b#7", 2)]
@@ -78,7 +78,7 @@ def test_only_the_arm_that_was_cut_is_partial_and_it_ranks_below_a_whole_one(cli
     assert [(arm["score"]["mean"], arm["score_is_complete"]) for arm in found.values()] == [(1, False), (0.5, True)]
     assert (found["cut"]["cases"]["cut_short"], found["cut"]["scores"]["f1"]["scored"]) == (["b"], 1)
     words = cli("receipt", "r").words
-    assert "whole 0.5 $0.20 - $0.20 $0.20 cut 1 (partial, 1 case)" in words and "b [cut]" in words
+    assert "whole 0.5 $0.20 - $0.20 $0.20 cut 1 (partial, 1 case)" in words and "cut: b" in words
 
 
 def test_calls_with_no_arm_join_their_ids_only_arm_unless_they_share_a_lane_with_it(cli, fill):
@@ -117,6 +117,14 @@ def test_an_arm_with_no_scores_still_keeps_the_run_from_having_one(cli, fill):
 def test_a_run_that_died_after_scoring_some_of_its_cases_is_partial(cli, fill):
     fill(row(run="r", case="a"), said("r", "a", score=1), row(run="r", case="b"))
     assert "1 partial 1/1" in cli("runs").words
+
+
+def test_a_case_is_expensive_only_against_its_own_arm(cli, fill):
+    samples = {name: [1] for name in "abcde"}
+    fill(*swept("cheap", "0.01", samples), *swept("costly", "1", dict(list(samples.items())[:3])))
+    fill(row(usd="0.02", run="r", case="e", arm="cheap"))
+    [case] = cli("receipt", "r", "--format", "json").json["money"]["dear_cases"]
+    assert (case["case"], case["arm"], case["times_median"]) == ("e", "cheap", 3)
 
 
 def test_the_rest_of_a_sweep_costs_what_its_own_arm_does(cli, fill):

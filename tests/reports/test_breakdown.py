@@ -153,8 +153,8 @@ def test_an_expensive_case_is_explained_by_the_count_that_differs(change, why):
 def test_the_median_leaves_out_cases_cut_short_and_needs_three():
     whole = [call for name in "ab" for call in conversation(name)]
     cut = [call for name in "xyz" for call in (paid(case=name), refused(case=name))]
-    assert (money_of(*whole, *cut)).median is None
-    assert (money_of(*whole, *cut, *conversation("c"))).median.nanousd == 45_000_000
+    assert (money_of(*whole, *cut)).medians == {}
+    assert (money_of(*whole, *cut, *conversation("c"))).medians[""].nanousd == 45_000_000
 
 
 def growing(**changes):

@@ -120,7 +120,8 @@ async def test_a_case_that_a_session_names_is_listed_with_its_sample(site):
 
 async def test_notices_budgets_and_expensive_cases_lead_to_the_case_in_its_own_arm(site):
     await site.serve(budget(per="case", usd=5))
-    await sweep(site, "r", "x", "1", a=(1,), b=(1,), c=(1,), d=(1,))
+    await sweep(site, "r", "x", "1", a=(1,))
+    await sweep(site, "r", "y", "1", b=(1,), c=(1,), d=(1,))
     await record(site, row(usd="6", run="r", case="a", arm="y"), refused(run="r", case="a", arm="y", budget="cap"))
     page = await visit(site, address(run="r", find="nothing"))
     assert case_links(page) == [address(run="r", case="a", arm="y")] * 3

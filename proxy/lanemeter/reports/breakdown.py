@@ -438,7 +438,7 @@ class Profile(Struct, gc=False):
 
 
 class MedianCase(NamedTuple):
-    """The median of each figure over a run's whole cases."""
+    """The median of each figure over the whole cases of one arm."""
 
     nanousd: int
     lanes: dict[str, Profile]
@@ -539,7 +539,7 @@ class Money(NamedTuple):
     record: MoneyRecord
     total: Breakdown
     lanes: dict[str, Breakdown]
-    median: MedianCase | None
+    medians: dict[str, MedianCase]  # by arm
 
 
 class MoneyCounter:
@@ -564,9 +564,16 @@ class MoneyCounter:
         for breakdown in lanes.values():
             total.merge(breakdown)
 
-        median = _median_case([case for case in cases if case.is_whole])
-        top = heapq.nlargest(_MAX_EXPENSIVE_CASES, cases, key=Case.last_nanousd)
-        expensive = [median.explain(case) for case in top] if median else []
+        by_arm = cases.by_arm()
+        medians: dict[str, MedianCase] = {}
+        expensive: list[ExpensiveCaseRecord] = []
+        for arm, own in by_arm.items():
+            if median := _median_case([case for case in own if case.is_whole]):
+                medians[arm] = median
+                top = heapq.nlargest(_MAX_EXPENSIVE_CASES, own, key=Case.last_nanousd)
+                expensive += filter(None, map(median.explain, top))
+        expensive.sort(key=lambda case: case["cost_usd"] or 0, reverse=True)
+        median = next(iter(medians.values()), None) if len(by_arm) == 1 else None
         cold_lanes = [self._resending[lane].cold_lane(lane, self._splitter) for lane in lanes]
         cut_short = [case.total for case in cases if case.ending == "cut_short"]
         record: MoneyRecord = {
@@ -575,10 +582,10 @@ class MoneyCounter:
             "cut_short": _waste_record(cut_short),
             "redone": _waste_record(cases.redone),
             "median_case_usd": dollars(median.nanousd) if median else None,
-            "dear_cases": list(filter(None, expensive)),
+            "dear_cases": expensive[:_MAX_EXPENSIVE_CASES],
             "cold_lanes": list(filter(None, cold_lanes)),
         }
-        return Money(record, total, lanes, median)
+        return Money(record, total, lanes, medians)
 
 
 def _waste_record(cases: Sequence[Tally]) -> WasteRecord:
@@ -598,7 +605,8 @@ def money_lines(money: Money) -> list[str]:
         lines.append(cold_note(coldest))
     elif record["dear_cases"]:
         case = record["dear_cases"][0]
-        name = show_case(case["case"], case["arm"] or "")
+        has_one_arm = record["median_case_usd"] is not None
+        name = case["case"] if has_one_arm else show_case(case["case"], case["arm"] or "")
         lines.append(f"Most expensive case: {name}, {expensive_note(case, max_causes=1)}")
     return [line for line in lines if line]
 

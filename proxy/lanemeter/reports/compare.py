@@ -474,7 +474,7 @@ def _side_notes(match: Match, half: Half, other: Half) -> Iterator[str]:
         yield f"Left out: {counted} cut short in {side.name}, such as {example.label}{how}."
     redone = cost_of_earlier_attempts(half.compared(match.trials))
     if redone.known != 0:
-        yield f"Left out: {show_figure(redone)} that {side.name} paid before cases started over."
+        yield f"Left out: {show_figure(redone)} that was paid twice in {side.name}."
     without_case = total_of(side.cases.without_case.values()).calls
     if without_case and match.trials:
         calls = plural(without_case, "call")

@@ -32,6 +32,7 @@ from lanemeter.reports.formatting import (
     amount,
     cost_record,
     dollars,
+    show_arm,
     show_cost,
     show_dollars,
     show_figure,
@@ -477,8 +478,11 @@ def _one_score(arm: Arm) -> Iterator[str]:
     if not scores.scored:
         yield from [f"{label}: {others}."] if others else []
         return
+    solved = (
+        f"{scores.solved:,}" if scores.samples == scores.scored else plural(scores.solved, "case")
+    )
     coverage = show_coverage(scores.samples, scores.scored)
-    note = f"{label}: {show_score(scores.mean)} over {coverage}; {scores.solved:,} solved"
+    note = f"{label}: {show_score(scores.mean)} over {coverage}; {solved} solved"
     if arm.solved_at != SOLVED_AT:
         note += f" (at least {show_score(arm.solved_at)})"
     per_solved = arm.cost_per_solved
@@ -580,25 +584,29 @@ def _cases(receipt: Receipt, max_names: int) -> Iterator[RenderableType]:
         counts.append(f"and {expected - len(cases):,} of the harness's {expected:,} made no call")
     yield terminal.text(f"Cases: {', '.join(counts)}.", "bold")
 
-    by_cause: dict[tuple[Ending, str], list[str]] = defaultdict(list)
+    by_cause: dict[tuple[Ending, str], list[Case]] = defaultdict(list)
     for ending in _ENDING_LABELS:
         for case in endings[ending]:
-            by_cause[ending, why_stopped(case.stops)].append(case.label)
+            by_cause[ending, why_stopped(case.stops)].append(case)
     names_left = max_names
-    for (ending, cause), names in by_cause.items():
+    for (ending, cause), own in by_cause.items():
         if names_left > 0:
-            yield from _named(ending, cause, names[:names_left])
-        names_left -= len(names)
+            yield from _named(ending, cause, own[:names_left])
+        names_left -= len(own)
     if names_left < 0:
         line = shlex.join(["lanemeter", "receipt", receipt.run])
         yield f"`{line}` names the other {-names_left:,}."
 
 
-def _named(ending: Ending, cause: str, names: list[str]) -> Iterator[RenderableType]:
+def _named(ending: Ending, cause: str, cases: list[Case]) -> Iterator[RenderableType]:
     why = f" ({cause})" if cause else ""
     colour = "red" if ending == "cut_short" else "yellow"
     yield terminal.text(f"{_ENDING_LABELS[ending]}{why}:", colour)
-    yield Padding(terminal.text(", ".join(names)), (0, 0, 0, 2), expand=False)
+    by_arm: dict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        by_arm[f"{show_arm(case.arm)}: " if case.has_other_arms else ""].append(case.name)
+    for arm, names in sorted(by_arm.items()):
+        yield Padding(terminal.text(arm + ", ".join(names)), (0, 0, 0, 2), expand=False)
 
 
 def _how_to_finish(receipt: Receipt, resume: ResumeCommand | None) -> Iterator[Note]:

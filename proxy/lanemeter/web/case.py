@@ -53,7 +53,7 @@ def draw_case(
         receipt = read_receipt(context, case.run, repricing=repricing)
         budgets = [*receipt.budgets, *receipt.shared_budgets]
         remaining = receipt.remaining
-        median_note = _median_note(receipt.money.median, case)
+        median_note = _median_note(receipt.money.medians.get(case.arm), case)
 
     stops = stop_notices(overview, unpriced_calls, budgets, remaining, context.ledger.name)
     notices = [replace(notice, cases=()) for notice in stops]  # the case is in the heading
@@ -96,7 +96,8 @@ def _chosen_case(context: Context, selection: Selection, cases: Cases, arm: str)
 def _median_note(median: MedianCase | None, case: Case) -> str:
     if median is None:
         return ""
-    sentence = f"The run's median whole case cost {show_usd(median.nanousd)}."
+    whose = "Its arm's" if case.arm else "The run's"
+    sentence = f"{whose} median whole case cost {show_usd(median.nanousd)}."
     expensive = median.explain(case)
     return f"{sentence} This one cost {expensive_note(expensive)}" if expensive else sentence
 
