@@ -4,7 +4,7 @@ It runs in other people's environments, so it needs Python 3.9 and nothing else.
 imports it as every Python starts, so everything but `install` is imported on first use.
 """
 
-from lanemeter_client.hooks import install
+from lanemeter_client.imports import install
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

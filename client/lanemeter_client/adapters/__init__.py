@@ -1,6 +1,6 @@
 """One adapter for each harness, which takes the case, role and score from its own objects.
 
-`hooks.HOOKS` says which import runs each adapter. This module has what the adapters share.
+`imports.PATCHES` says which import runs each adapter. This module has what the adapters share.
 """
 
 from __future__ import annotations

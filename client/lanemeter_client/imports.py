@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Once the module on the left has been imported, it is passed to the function on the right, which is
 # named relative to this package.
-HOOKS = {
+PATCHES = {
     "threading": "scope.follow_threads",
     "concurrent.futures.thread": "scope.follow_thread_pools",
     "concurrent.futures.process": "scope.follow_process_pools",
@@ -54,25 +54,25 @@ def install() -> None:
 
     `lanemeter run` calls this itself. A second call does nothing.
     """
-    if any(isinstance(finder, _HookingFinder) for finder in sys.meta_path):
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
-    imported = [name for name in HOOKS if name in sys.modules]
-    sys.meta_path.insert(0, _HookingFinder())
+    imported = [name for name in PATCHES if name in sys.modules]
+    sys.meta_path.insert(0, _Finder())
     for name in imported:
-        _run_hook(name, sys.modules[name])
+        _run_patch(name, sys.modules[name])
 
 
-def _run_hook(name: str, module: ModuleType) -> None:
-    from lanemeter_client.patching import adapting  # a process that needs no hook never loads it
+def _run_patch(name: str, module: ModuleType) -> None:
+    from lanemeter_client.patching import adapting  # a process that needs no patch never loads it
 
     with adapting(name.partition(".")[0]):
-        file, _, function = HOOKS[name].rpartition(".")
-        hook = getattr(importlib.import_module(f"lanemeter_client.{file}"), function)
-        hook(module)
+        file, _, function = PATCHES[name].rpartition(".")
+        patch = getattr(importlib.import_module(f"lanemeter_client.{file}"), function)
+        patch(module)
 
 
-class _HookingFinder:
-    """Lets the other finders locate a module in HOOKS, and then wraps its loader."""
+class _Finder:
+    """Lets the other finders locate a module in PATCHES, and then wraps its loader."""
 
     def __init__(self) -> None:
         self._finding: set[str] = set()  # guards against a similar finder that calls this one back
@@ -81,7 +81,7 @@ class _HookingFinder:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         self._stay_ahead_of_pytest()
-        if name not in HOOKS or name in self._finding:
+        if name not in PATCHES or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -91,7 +91,7 @@ class _HookingFinder:
         finally:
             self._finding.discard(name)
         if spec is not None and spec.loader is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _HookingLoader(spec, spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(spec, spec.loader)  # type: ignore[assignment]
         return spec
 
     def _stay_ahead_of_pytest(self) -> None:
@@ -103,7 +103,7 @@ class _HookingFinder:
             sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder is not self)]
 
 
-class _HookingLoader:
+class _Loader:
     """Stands in for a module's loader until the module runs, so that the module never sees it."""
 
     def __init__(self, spec: ModuleSpec, loader: Loader) -> None:
@@ -117,4 +117,4 @@ class _HookingLoader:
         self._spec.loader = self._loader
         module.__loader__ = self._loader
         self._loader.exec_module(module)
-        _run_hook(self._spec.name, module)
+        _run_patch(self._spec.name, module)
