@@ -6,62 +6,101 @@ which tell the proxy what no call can show: endings, scores, the number of cases
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import os
 import sys
 import time
-from collections.abc import Iterator
 
 from lanemeter_client import scope
 from lanemeter_client.names import arm_name, case_name, trial_name
 from lanemeter_client.patching import REPORTING, warn_once
+from lanemeter_client.scope import Visit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Literal, SupportsFloat
+    from collections.abc import Callable, Mapping
+    from typing import Any, Literal, SupportsFloat, TypeVar
 
     from lanemeter_client.scope import Scope
 
     Ended = Literal["finished", "error"]
+    _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@contextlib.contextmanager
-def case(id: object, arm: object = None, trial: int | None = None) -> Iterator[None]:  # noqa: A002
+class Block:
+    """Labels the calls in a `with` block, or those of a function that it decorates."""
+
+    def __init__(self, begin: Callable[[], Visit]) -> None:
+        self._begin = begin
+        self._entered: list[tuple[Visit, scope.replaced]] = []
+
+    def __enter__(self) -> None:
+        visit = self._begin()
+        block = scope.replaced(visit.scope)
+        self._entered.append((visit, block))
+        block.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        visit, block = self._entered.pop()
+        block.__exit__(kind, error, traceback)
+        visit.on_end(None, error)
+
+    def __call__(self, function: _Function) -> _Function:
+        from lanemeter_client.wrapping import wrapped  # slow to import
+
+        return wrapped(function, self._begin_call)  # type: ignore[return-value]
+
+    def _begin_call(self, arguments: dict[str, Any]) -> Visit:
+        return self._begin()
+
+
+class UsersCase(Visit):
+    """A case that the user names, by `case()` or by a hook."""
+
+    def __init__(self, labels: Scope) -> None:
+        inside = scope.with_changes({**labels, "tagged_arms": []})
+        theirs = inside.get("harness_case")
+        if theirs is not None:
+            arm = inside.get("arm") or inside.get("tags", {}).get("arm", "")
+            theirs.users_cases[labels["case"], arm] = {
+                "case": labels["case"],
+                "arm": arm,
+                "tagged_arms": inside["tagged_arms"],
+            }
+        super().__init__(inside)
+
+    def on_end(self, result: object, error: BaseException | None) -> None:
+        self.report("finished" if error is None else "error")
+
+    def report(
+        self,
+        ended: Ended,
+        score: SupportsFloat | None = None,
+        named: Mapping[str, SupportsFloat] | None = None,
+    ) -> None:
+        if score is not None:
+            note_users_score(self.scope)
+        for each in self.scope["tagged_arms"] or [scope.arm_of(self.scope)]:
+            report_ending({**self.scope, "arm": each}, ended, score, named)
+
+
+def case(id: object, arm: object = None, trial: int | None = None) -> Block:  # noqa: A002
     """Put the block's calls in this case, which ends `finished`, or `error` if the block raises.
 
     `arm` is what is being tried on the sample `id`, such as a model. Trials count from 1.
     """
-    ended: Ended = "error"
-    labels: Scope = {**case_labels(id, arm=arm, trial=trial), "tagged_arms": []}
-    with scope.changed(**labels):
-        entered = scope.current()
-        try:
-            yield
-            ended = "finished"
-        finally:
-            for each in entered["tagged_arms"] or [scope.arm_of(entered)]:
-                report_ending({**entered, "arm": each}, ended)
+    return Block(functools.partial(UsersCase, case_labels(id, arm=arm, trial=trial)))
 
 
-@contextlib.contextmanager
-def lane(name: str) -> Iterator[None]:
+def lane(name: str) -> Block:
     """Put the block's calls in this lane, unless a call names its own."""
-    with scope.changed(lane=name):
-        yield
+    return Block(functools.partial(enter_lane, name))
 
 
-@contextlib.contextmanager
-def tags(**pairs: object) -> Iterator[None]:
+def tags(**pairs: object) -> Block:
     """Add these tags to the block's calls, beside the tags of the enclosing blocks."""
-    outer = scope.current()
-    added = {name: str(value) for name, value in pairs.items()}
-    tagged_arms = outer.get("tagged_arms", [])
-    if added.get("arm") and "arm" not in outer and added["arm"] not in tagged_arms:
-        tagged_arms.append(added["arm"])
-    with scope.changed(tags={**outer.get("tags", {}), **added}):
-        yield
+    return Block(functools.partial(enter_tags, {name: str(each) for name, each in pairs.items()}))
 
 
 def score(number: SupportsFloat, name: str | None = None) -> None:
@@ -69,10 +108,51 @@ def score(number: SupportsFloat, name: str | None = None) -> None:
 
     The score with no name is the headline, which says whether the case is solved.
     """
+    labels = scope.as_the_user_named(scope.current())
     if name is None:
-        report_scores(scope.current(), number)
+        note_users_score(labels)
+        report_scores(labels, number)
     else:
-        report_scores(scope.current(), named={name: number})
+        report_scores(labels, named={name: number})
+
+
+def enter_lane(name: str) -> Visit:
+    return Visit(scope.with_changes({"lane": name}))
+
+
+def enter_tags(added: dict[str, str]) -> Visit:
+    outer = scope.current()
+    tagged_arms = outer.get("tagged_arms", [])
+    if added.get("arm") and "arm" not in outer and added["arm"] not in tagged_arms:
+        tagged_arms.append(added["arm"])
+    return Visit(scope.with_changes({"tags": {**outer.get("tags", {}), **added}}))
+
+
+def note_users_score(labels: Scope) -> None:
+    """Keep the enclosing harness from replacing the user's headline score with its own."""
+    if "harness_case" in labels:
+        labels["harness_case"].has_users_score = True
+
+
+def harness_case_labels(harness: str, labels: Scope) -> Scope:
+    """Return the labels of a case that gives way to whatever the user says inside it."""
+    return {**labels, "harness_case": scope.HarnessCase(harness, labels["case"]), "tagged_arms": []}
+
+
+def report_harness_case(
+    labels: Scope,
+    ended: Ended,
+    score: SupportsFloat | None = None,
+    named: Mapping[str, SupportsFloat] | None = None,
+) -> None:
+    """Report the ending of a `harness_case`, giving way to the user's own case and score."""
+    renamed = scope.as_the_user_named(labels)
+    # Some of its calls may have gone under the harness's own name, or under each of several arms.
+    for arm in ("", *labels["tagged_arms"]):
+        part: Scope = {**labels, "tagged_arms": [arm] if arm else []}
+        if _case_fields(part) != _case_fields(renamed):
+            report_ending(part, "finished")
+    report_ending(renamed, ended, None if labels["harness_case"].has_users_score else score, named)
 
 
 def case_labels(sample: object, *, arm: object = None, trial: object = None) -> Scope:

@@ -1,4 +1,4 @@
-"""Runs each patch and adapter when its library is imported, so a process pays for what it uses.
+"""Applies each patch and hook when its module is imported, so a process pays for what it uses.
 
 Every Python under `lanemeter run` loads this module as it starts, so its imports must be cheap.
 """
@@ -6,6 +6,7 @@ Every Python under `lanemeter run` loads this module as it starts, so its import
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from importlib.abc import Loader
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
+
+    from lanemeter_client.patching import ErrorBoundary
 
 # Once the module on the left has been imported, it is passed to the function on the right, which is
 # named relative to this package.
@@ -32,6 +36,8 @@ PATCHES = {
     "httpcore": "transports.httpx.patch_pools",
     "httpcore2": "transports.httpx.patch_pools",
     "aiohttp": "transports.aiohttp.patch",
+    "dspy._vendor.lm15.transports._sync": "transports.lm15.patch",
+    "dspy._vendor.lm15.transports._async": "transports.lm15.patch",
     "inspect_ai": "adapters.inspect_ai.adapt",
     "tau2.runner.batch": "adapters.tau2.adapt_runner",
     "tau2.utils.llm_utils": "adapters.tau2.adapt_calls",
@@ -45,8 +51,27 @@ PATCHES = {
     "kiln_ai.synthetic_user.driver": "adapters.kiln.adapt_synthetic_user",
     "lm_eval.evaluator": "adapters.lm_eval.adapt_evaluator",
     "lm_eval.models.api_models": "adapters.lm_eval.adapt_api_models",
-    "pytest": "adapters.pytest.adapt",
+    "_pytest.config": "adapters.pytest.adapt",  # pytest's own script never imports `pytest`
 }
+# The packages that have built-in hooks, each with the module of `adapters` that lists them.
+HARNESSES = {
+    "braintrust": "braintrust",
+    "dspy": "dspy",
+    "google.adk.evaluation": "adk",
+    "langsmith.evaluation": "langsmith",
+    "mlflow.genai": "mlflow",
+    "openevals": "openevals",
+    "opik.evaluation": "opik",
+    "opik.simulation": "opik",
+    "pydantic_evals": "pydantic_evals",
+    "ragas": "ragas",
+    "scenario.scenario_executor": "scenario",
+    "strands_evals": "strands",
+    "verifiers.v1": "verifiers",
+}
+# The functions that the user's hooks name. It saves each Python from loading the hooks themselves.
+HOOKED_VARIABLE = "LANEMETER_HOOKED"
+MAIN_MODULES = ("__main__", "__mp_main__")  # the second is the script in a pool's spawned worker
 
 
 def install() -> None:
@@ -56,32 +81,90 @@ def install() -> None:
     """
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
-    imported = [name for name in PATCHES if name in sys.modules]
-    sys.meta_path.insert(0, _Finder())
+    hooked = os.environ.get(HOOKED_VARIABLE, "").split()
+    finder = _Finder(hooked)
+    imported = dict(sys.modules)
+    sys.meta_path.insert(0, finder)
     for name in imported:
-        _run_patch(name, sys.modules[name])
+        finder.before_import(name)
+    for name, module in imported.items():
+        finder.after_import(name, module)
+    if hooked:
+        _watch_files(hooked)
 
 
-def _run_patch(name: str, module: ModuleType) -> None:
+def _watch_files(hooked: Sequence[str]) -> None:
+    """Tell `scripts` when a hooked file starts to run, however it was loaded."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "exec" or getattr(arguments[0], "co_name", None) != "<module>":
+            return
+        code = arguments[0]
+        if functions := [each for each in hooked if _is_file_of(each, code.co_filename)]:
+            with _adapting(functions[0]):
+                from lanemeter_client import scripts
+
+                scripts.follow(code, functions)
+
+    sys.addaudithook(audit)
+
+
+def _is_file_of(function: str, path: str) -> bool:
+    module = function.partition(":")[0]
+    if module == "__main__":
+        return path in (getattr(sys.modules.get(name), "__file__", None) for name in MAIN_MODULES)
+    stem = os.sep + module.replace(".", os.sep)
+    return (os.sep + path).endswith((f"{stem}.py", f"{stem}{os.sep}__init__.py"))
+
+
+def _adapting(module: str) -> ErrorBoundary:
     from lanemeter_client.patching import adapting  # a process that needs no patch never loads it
 
-    with adapting(name.partition(".")[0]):
-        file, _, function = PATCHES[name].rpartition(".")
-        patch = getattr(importlib.import_module(f"lanemeter_client.{file}"), function)
-        patch(module)
+    return adapting(module.partition(".")[0].lstrip("_"))
 
 
 class _Finder:
-    """Lets the other finders locate a module in PATCHES, and then wraps its loader."""
+    """Lets the other finders locate a module with a patch or a hook, and then wraps its loader."""
 
-    def __init__(self) -> None:
+    def __init__(self, hooked: Sequence[str]) -> None:
         self._finding: set[str] = set()  # guards against a similar finder that calls this one back
+        self._built_in: dict[str, str] = {}  # the harness of each module that has built-in hooks
+        self._hooked: dict[str, list[str]] = {}  # the user's functions, by module
+        for function in hooked:
+            self._hooked.setdefault(function.partition(":")[0], []).append(function)
+        self._hooked.pop("__main__", None)  # which has yet to run
+
+    def before_import(self, name: str) -> None:
+        if name in HARNESSES:
+            with _adapting(name):
+                from lanemeter_client.hooks import built_in
+
+                harness = HARNESSES[name]
+                self._built_in |= {hook.module: harness for hook in built_in.hooks_of(harness)}
+
+    def after_import(self, name: str, module: ModuleType) -> None:
+        if name in PATCHES:
+            with _adapting(name):
+                file, _, patch = PATCHES[name].rpartition(".")
+                getattr(importlib.import_module(f"lanemeter_client.{file}"), patch)(module)
+        # The user's are applied first, and so run inside the built-in ones, whose case they rename.
+        for function in self._hooked.get(name, ()):
+            with _adapting(name):
+                from lanemeter_client.hooks import configured
+
+                configured.apply(function, vars(module))
+        if name in self._built_in:
+            with _adapting(name):
+                from lanemeter_client.hooks import built_in
+
+                built_in.apply(self._built_in[name], name, vars(module))
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         self._stay_ahead_of_pytest()
-        if name not in PATCHES or name in self._finding:
+        tables = (PATCHES, HARNESSES, self._built_in, self._hooked)
+        if name in self._finding or not any(name in table for table in tables):
             return None
         self._finding.add(name)
         try:
@@ -91,7 +174,7 @@ class _Finder:
         finally:
             self._finding.discard(name)
         if spec is not None and spec.loader is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec, spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(self, spec, spec.loader)  # type: ignore[assignment]
         return spec
 
     def _stay_ahead_of_pytest(self) -> None:
@@ -106,7 +189,8 @@ class _Finder:
 class _Loader:
     """Stands in for a module's loader until the module runs, so that the module never sees it."""
 
-    def __init__(self, spec: ModuleSpec, loader: Loader) -> None:
+    def __init__(self, finder: _Finder, spec: ModuleSpec, loader: Loader) -> None:
+        self._finder = finder
         self._spec = spec
         self._loader = loader
 
@@ -116,5 +200,6 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = self._loader
         module.__loader__ = self._loader
+        self._finder.before_import(self._spec.name)
         self._loader.exec_module(module)
-        _run_patch(self._spec.name, module)
+        self._finder.after_import(self._spec.name, module)

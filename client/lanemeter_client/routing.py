@@ -15,6 +15,8 @@ from lanemeter_client.patching import warn_once
 from lanemeter_client.proxy import Proxy, configured_proxy, report_queue
 
 MAX_TAGS = 14  # the proxy takes 16, and may add `role` and `client_run`
+# A harness may set any User-Agent, and the proxy must know which interim reply Python takes.
+TAKES_INTERIM_REPLIES = ("x-lanemeter-client", "python")
 
 _MAX_OUTER_CASES = 4
 _LEADING_PAIR = re.compile(r"/+(key|lane|run|case|via)/[^/]*")
@@ -118,10 +120,9 @@ def _label_headers(
     proxy: Proxy, destination: _Destination, request: Request
 ) -> list[tuple[str, str]]:
     """Return the scope as headers, leaving out what the request says in its own headers or path."""
-    current = scope.current()
+    current = scope.as_the_user_named(scope.current())
     in_path = destination.named_in_path
-    # A harness may set any User-Agent, and the proxy must know which interim reply Python takes.
-    wanted = [("x-lanemeter-client", "python"), *proxy.key_headers.items()]
+    wanted = [TAKES_INTERIM_REPLIES, *proxy.key_headers.items()]
     if "lane" in current and "lane" not in in_path:
         wanted.append(("x-eval-role", case_name(current["lane"])))
     if "role" in current:

@@ -1,15 +1,13 @@
 """The scope: the case, lane and tags that the running code belongs to.
 
-asyncio carries it into tasks, as it does any context variable. The `follow_` hooks carry it, and no
-other context, into threads and pools.
+asyncio carries it into tasks, as it does any context variable. The `follow_` patches carry it, and
+no other context, into threads and pools.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from contextvars import ContextVar
 from types import MethodType
 
@@ -25,13 +23,15 @@ if TYPE_CHECKING:
     from lanemeter_client.patching import Function
 
     class Scope(TypedDict, total=False):
-        """Tasks and threads share a scope, so nothing but `tagged_arms` is changed in place."""
+        """Tasks and threads share a scope. Only `tagged_arms` and `harness_case` ever change."""
 
         case: str
         arm: str  # given with the case, so that no tag inside it moves a call to another case
         tagged_arms: list[str]  # the values of the tag `arm` so far in the block of `case()`
         attempt: int  # when the harness last began the case afresh, if it says so
         outer_cases: tuple[str, ...]  # the enclosing cases, which cannot end before this one
+        harness_case: HarnessCase  # the enclosing case, if a built-in hook or pytest named it
+        harness_arm: str  # named by a built-in hook, so it gives way to the user's
         lane: str  # named by the user, so a lane that does not exist is an error
         role: str  # named by the harness; the proxy uses it as the lane if there is such a lane
         tags: dict[str, str]
@@ -52,18 +52,51 @@ _POOL_METHODS = (
 )
 
 
+class Visit:
+    """One call of a function, or one `with` block, and the scope that it runs in."""
+
+    def __init__(self, inside: Scope) -> None:
+        self.scope = inside
+
+    def on_yield(self, item: object) -> None:
+        pass
+
+    def on_end(self, result: object, error: BaseException | None) -> None:
+        pass
+
+
+class HarnessCase:
+    """A case that a harness named, and what the user's own code has said inside it, which wins."""
+
+    def __init__(self, harness: str, name: str) -> None:
+        self.harness = harness
+        self.name = name
+        self.users_cases: dict[tuple[str, str], Scope] = {}  # by id and arm
+        self.has_users_score = False
+        self.has_failed = False  # in any of its parts so far
+        self.scores: dict[str, float] = {}  # the harness's own so far, by name
+
+
 def current() -> Scope:
     return CURRENT.get({})
 
 
 def arm_of(scope: Scope) -> str:
-    """Return the arm that was given with the case, else by a tag, else "".
+    """Return the arm that was given with the case, else by a tag, else by the harness, else "".
 
     A tag that covers only a part of a case names the arm of the rest too, unless there are several.
     """
     named = scope.get("arm") or scope.get("tags", {}).get("arm")
     tagged = scope.get("tagged_arms", [])
-    return named or (tagged[0] if len(tagged) == 1 else "")
+    return named or (tagged[0] if len(tagged) == 1 else scope.get("harness_arm", ""))
+
+
+def as_the_user_named(scope: Scope) -> Scope:
+    """Return the scope. If the user has named one case inside a harness's, that takes its place."""
+    theirs = scope.get("harness_case")
+    if theirs is None or theirs.name != scope.get("case") or len(theirs.users_cases) != 1:
+        return scope
+    return {**scope, **next(iter(theirs.users_cases.values()))}
 
 
 def _current_with(changes: Scope) -> Scope:
@@ -77,28 +110,34 @@ def change(**changes: Unpack[Scope]) -> None:
     CURRENT.set(_current_with(changes))
 
 
-@contextlib.contextmanager
-def replaced(scope: Scope) -> Iterator[None]:
-    """Run a block in this scope, in place of the current one."""
-    before = current()
-    CURRENT.set(scope)
-    try:
-        yield
-    except GeneratorExit:
+class replaced:  # noqa: N801 (it is used as a function)
+    """Runs a block in this scope, in place of the current one."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._before = current()
+        CURRENT.set(self._scope)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # A generator that was dropped is closed at any time, perhaps in the middle of another case.
-        if current() is not scope:
-            before = current()
-        raise
-    finally:
-        CURRENT.set(before)  # reset() would raise in a generator that another task or thread closes
+        if isinstance(error, GeneratorExit) and current() is not self._scope:
+            return
+        CURRENT.set(self._before)  # reset() would raise in a generator that another task closes
 
 
-def changed(**changes: Unpack[Scope]) -> contextlib.AbstractContextManager[None]:
-    """Run a block in the current scope with these changes."""
+def with_changes(changes: Scope) -> Scope:
+    """Return the current scope with these changes. A new case is nested in the current one."""
     outer = current()
     if "case" in outer and changes.get("case", outer["case"]) != outer["case"]:
-        changes["outer_cases"] = (*outer.get("outer_cases", ()), outer["case"])
-    return replaced(_current_with(changes))
+        changes = {**changes, "outer_cases": (*outer.get("outer_cases", ()), outer["case"])}
+    return _current_with(changes)
+
+
+def changed(**changes: Unpack[Scope]) -> replaced:
+    """Run a block in the current scope with these changes."""
+    return replaced(with_changes(changes))
 
 
 def leave_case() -> None:

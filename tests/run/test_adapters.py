@@ -187,3 +187,13 @@ async def test_a_client_used_by_hand_learns_from_its_proxy_which_calls_bypass_it
     assert await site.execute(bare_python, "-c", script, *urls) == (0, "", "")
     _, output, _ = await site.cli("receipt", "r", "--format", "json")
     assert list(json.loads(output)["bypassed"].values()) == [1]
+
+
+async def test_hooks_tag_a_script_and_one_that_nothing_calls_is_named(site, run):
+    hooks = '[[hooks]]\nfunction = "eval:solve"\nlane = "agent"\ncase = "task"\nscore = "result"\n'
+    site.configure(hooks, hooks.replace("eval:", "evla:"))
+    _, receipt = await run("def solve(task):\n    call(sys.argv[1])\n    return True\nsolve(7)")
+    assert [(row.lane, row.case) for row in await site.rows()] == [("agent", "7")]
+    assert receipt["total"]["score"]["mean"] == 1
+    [warning] = receipt["warnings"]
+    assert warning.startswith("The hook on evla:solve was never called.")

@@ -1,6 +1,7 @@
 """One adapter for each harness, which takes the case, role and score from its own objects.
 
-`imports.PATCHES` says which import runs each adapter. This module has what the adapters share.
+Most are rows of `HOOKS`, for `hooks.built_in`. This module has what those written as code share.
+`imports` says which import loads each.
 """
 
 from __future__ import annotations

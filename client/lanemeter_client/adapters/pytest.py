@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lanemeter_client import scope
 from lanemeter_client.adapters import Invocation, intercept, is_refusal
-from lanemeter_client.cases import report_case_count, report_ending
+from lanemeter_client.cases import harness_case_labels, report_case_count, report_harness_case
 from lanemeter_client.names import case_name
 from lanemeter_client.patching import adapting
 
@@ -25,17 +25,17 @@ class _Step(NamedTuple):
     refused: bool
 
 
-def adapt(pytest: ModuleType) -> None:
+def adapt(config: ModuleType) -> None:
     class Plugin:
         def __init__(self) -> None:
             self._steps: dict[str, list[_Step]] = {}  # by node id, until the test is torn down
 
-        @pytest.hookimpl(hookwrapper=True)  # type: ignore[untyped-decorator]
+        @config.hookimpl(hookwrapper=True)  # type: ignore[untyped-decorator]
         def pytest_runtest_protocol(self, item: Any) -> Generator[None, Any, None]:
-            with scope.changed(case=case_name(item.nodeid)):
+            with scope.changed(**harness_case_labels(HARNESS, {"case": case_name(item.nodeid)})):
                 yield
 
-        @pytest.hookimpl(hookwrapper=True, tryfirst=True)  # type: ignore[untyped-decorator]
+        @config.hookimpl(hookwrapper=True, tryfirst=True)  # type: ignore[untyped-decorator]
         def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
             outcome = yield
             with adapting(HARNESS):
@@ -56,7 +56,7 @@ def adapt(pytest: ModuleType) -> None:
             invocation.arguments["self"].register(Plugin(), "lanemeter")
 
     # PYTEST_PLUGINS would be simpler, but stops a pytest that inherits it without PYTHONPATH.
-    intercept(HARNESS, pytest.PytestPluginManager, "__init__", after=register)
+    intercept(HARNESS, config.PytestPluginManager, "__init__", after=register)
 
 
 def _report(case: Scope, steps: list[_Step]) -> None:
@@ -64,14 +64,14 @@ def _report(case: Scope, steps: list[_Step]) -> None:
     ran = [step for step in steps if step.report.when == "call"]
     if not ran:
         if any(step.report.failed for step in steps):
-            report_ending(case, "error")
+            report_harness_case(case, "error")
         return
     body = ran[-1].report
     if any(step.refused for step in ran):
-        report_ending(case, "error")
+        report_harness_case(case, "error")
     elif any(step.report.failed for step in ran):
-        report_ending(case, "finished", False)
+        report_harness_case(case, "finished", False)
     elif hasattr(body, "wasxfail") or not body.skipped:
-        report_ending(case, "finished", body.passed)
+        report_harness_case(case, "finished", body.passed)
     else:
-        report_ending(case, "finished")
+        report_harness_case(case, "finished")

@@ -2,9 +2,11 @@
 
 import difflib
 import re
+import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -91,6 +93,14 @@ ProviderName = Annotated[
 ]
 
 
+class KeyProblem(ValueError):
+    """A problem that a table's validator finds at one key, so that its line can be named."""
+
+    def __init__(self, message: str, *location: int | str) -> None:
+        super().__init__(message)
+        self.location = location  # from the table
+
+
 class Table(BaseModel):
     """A table of the configuration. Unknown keys are errors, so a typo cannot disable a limit."""
 
@@ -105,12 +115,12 @@ class Table(BaseModel):
             if key in cls.model_fields:
                 continue
             if near := difflib.get_close_matches(key.lower(), cls.model_fields, 1):
-                raise ValueError(f"unknown key {key!r}; did you mean {near[0]!r}?")
+                raise KeyProblem(f"unknown key {key!r}; did you mean {near[0]!r}?", key)
             if info.context and key in info.context["top_level_keys"]:
-                raise ValueError(
-                    f"unknown key {key!r} here; it belongs at the top of the file, before any table"
-                )
-            raise ValueError(f"unknown key {key!r}; expected one of {', '.join(cls.model_fields)}")
+                place = "it belongs at the top of the file, before any table"
+                raise KeyProblem(f"unknown key {key!r} here; {place}", key)
+            expected = ", ".join(cls.model_fields)
+            raise KeyProblem(f"unknown key {key!r}; expected one of {expected}", key)
         return table
 
 
@@ -125,8 +135,38 @@ def _key_at(location: Sequence[int | str]) -> str:
     return key.lstrip(".")
 
 
-def explain(error: ValidationError) -> str:
-    """Return a line for each problem, with its key and what was expected there."""
+def _line_of(location: Sequence[int | str], text: str) -> int | None:
+    """Return the line of a key, or of its table if the key is missing.
+
+    tomllib keeps no positions, so this is where the shortest start of the file has that key.
+    """
+    lines = text.split("\n")
+    found = None
+    most_steps = 0
+    start = 1  # of the statement that is being read, which may take several lines
+    for end in range(1, len(lines) + 1):
+        with suppress(tomllib.TOMLDecodeError):
+            steps = _steps_found(location, tomllib.loads("\n".join(lines[:end])))
+            if steps > most_steps:
+                found, most_steps = start, steps
+            start = end + 1
+    return found
+
+
+def _steps_found(location: Sequence[int | str], value: Any) -> int:
+    for steps, key in enumerate(location):
+        try:
+            value = value[key]
+        except (LookupError, TypeError):
+            return steps
+    return len(location)
+
+
+def explain(error: ValidationError, text: str = "") -> str:
+    """Return a line for each problem, with its key and what was expected there.
+
+    Given the file's text, a problem in `[[hooks]]` names its line, since hooks have no names.
+    """
     problems: list[str] = []
     for problem in error.errors():
         key = _key_at(problem["loc"])
@@ -140,5 +180,8 @@ def explain(error: ValidationError) -> str:
             message += f", got {problem['input']!r}"
         elif problem["type"] == "too_short" and problems:
             continue  # the list is empty only because its one item was invalid
+        location = (*problem["loc"], *getattr(problem.get("ctx", {}).get("error"), "location", ()))
+        if location[:1] == ("hooks",) and (line := _line_of(location, text)):
+            key = f"line {line}, {key or _key_at(location)}"
         problems.append(f"{key}: {message}" if key else message)
     return "\n  ".join(problems)

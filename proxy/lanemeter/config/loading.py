@@ -32,7 +32,7 @@ def load_config(
     """Read the named file, else the working folder's if there is one, and add the flags to it."""
     if path is None and Path(DEFAULT_FILE).exists():
         path = Path(DEFAULT_FILE)
-    table = _read_toml(path) if path else {}
+    text, table = _read_toml(path) if path else ("", {})
     provider_entries = table.get("providers", {})
     if isinstance(provider_entries, dict):  # validation explains any other type
         table["providers"] = _provider_tables(provider_entries, providers)
@@ -41,7 +41,7 @@ def load_config(
     try:
         config = Config.model_validate(table, context={"top_level_keys": Config.model_fields})
     except ValidationError as error:
-        raise UserError(f"{path or 'the command line'}: {explain(error)}") from error
+        raise UserError(f"{path or 'the command line'}: {explain(error, text)}") from error
 
     folder = path.parent if path else Path()
     paths = {
@@ -82,9 +82,10 @@ def with_budget_flags(
     return config
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def _read_toml(path: Path) -> tuple[str, dict[str, Any]]:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+        return text, tomllib.loads(text)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

@@ -15,6 +15,7 @@ from lanemeter.config.fields import (
     Count,
     Dollars,
     Header,
+    KeyProblem,
     LaneName,
     Name,
     OneOrMany,
@@ -26,6 +27,7 @@ from lanemeter.config.fields import (
     Url,
     Variable,
 )
+from lanemeter.config.hooks import HookEntry
 from lanemeter.config.providers import Provider
 from lanemeter.money import Unit, to_nanousd
 from lanemeter.pricing.configured import Price
@@ -233,6 +235,7 @@ class Config(Table):
     budgets: tuple[BudgetEntry, ...] = ()
     keys: tuple[Key, ...] = ()
     alerts: tuple[Alert, ...] = ()
+    hooks: tuple[HookEntry, ...] = ()
     _flag_lane_rules: tuple[LaneRule, ...] = ()
 
     @model_validator(mode="after")
@@ -251,6 +254,10 @@ class Config(Table):
         for key in self.keys:
             _check_known(f"key {key.name!r}", "lane", [key.lane], lanes)
             _check_known(f"key {key.name!r}", "provider", key.providers or (), providers)
+        for number, hook in enumerate(self.hooks):
+            if hook.lane not in (None, *lanes):
+                message = f"unknown lane {hook.lane!r}; expected one of {', '.join(lanes)}"
+                raise KeyProblem(message, "hooks", number, "lane")
         _check_distinct("keys are named", (key.name for key in self.keys))
         _check_distinct(
             "prices are for",

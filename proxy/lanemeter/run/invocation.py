@@ -55,6 +55,7 @@ class Invocation:
     status: int  # the command's own exit status
     rejected: Counter[str]  # by error code
     has_bypassed: bool  # some request went round the proxy, which the receipt explains
+    unused_hooks: Sequence[str] = ()  # their functions
     arrived: Counter[str] = field(default_factory=Counter)  # by lane
     refused: int = 0
     calls_of_others: int = 0
@@ -78,6 +79,11 @@ class Invocation:
         for code, count in self.rejected.items():
             [note] = rejected_notes({code: count})
             yield note + _FIXES.get(code, "")
+        for function in self.unused_hooks:
+            yield (
+                f"The hook on {function} was never called. "
+                "Check its module's name, and that the command's Python has the client."
+            )
         if self.arrived:
             yield from self._idle_lanes()
         elif (

@@ -27,6 +27,7 @@ from lanemeter.run.environment import (
     client_variables,
     no_proxy_variables,
 )
+from lanemeter.run.hooks import hook_variables, unused_hooks
 from lanemeter.run.invocation import Invocation, resume_command
 from lanemeter.server.access import Sandboxes, key_variable
 from lanemeter.server.process import run_until_first
@@ -73,9 +74,14 @@ class Sweep:
                 self._announce(proxy)
                 url = f"{proxy.url}/key/{catching.key}" if self.sandboxes else proxy.url
                 placeholders = self._placeholders(config, url, proxy.sandbox_url)
-                with self._environment(config, catching, placeholders) as environment:
+                with (
+                    self._environment(config, catching, placeholders) as environment,
+                    tempfile.TemporaryDirectory(prefix="lanemeter-hooks-") as marks,
+                ):
+                    environment |= hook_variables(config.hooks, Path(marks))
                     command = fill_placeholders(self.command, placeholders)
                     status = await child.run(command, environment, stop=proxy.failed)
+                    unused = unused_hooks(config.hooks, Path(marks))
                 await _wind_down(proxy, child, config.shutdown_seconds)
                 invocation = Invocation(
                     process=proxy.process,
@@ -83,6 +89,7 @@ class Sweep:
                     status=status,
                     rejected=proxy.state.rejected,
                     has_bypassed=bool(catching.bypasses.hosts),
+                    unused_hooks=unused,
                 )
                 try:
                     await self._print_receipt(proxy, invocation)

@@ -1,0 +1,189 @@
+"""The user's hooks, which `lanemeter run` passes on from `[[hooks]]`.
+
+They act as `lane()`, `case()` and `score()` would in the same places. The run's processes share a
+folder of marks, so that each warning is given once and `run` can tell which hooks were never used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lanemeter_client import scope
+from lanemeter_client.cases import (
+    UsersCase,
+    case_labels,
+    enter_lane,
+    enter_tags,
+    note_users_score,
+    report_scores,
+)
+from lanemeter_client.hooks import Hook, Names, Source
+from lanemeter_client.hooks.outcomes import Outcome, for_each, outcome_of, with_result
+from lanemeter_client.hooks.paths import NotFound, first_names, read, read_name
+from lanemeter_client.hooks.targets import Wrapping, wrap
+from lanemeter_client.names import arm_name
+from lanemeter_client.patching import warn_once
+from lanemeter_client.scope import Visit
+
+if TYPE_CHECKING:
+    from lanemeter_client.scope import Scope
+
+HOOKS_VARIABLE = "LANEMETER_HOOKS"
+
+
+def apply(function: str, namespace: dict[str, Any]) -> None:
+    """Apply the hooks on a function, given its module's globals. A second call does nothing."""
+    for each in _configured():
+        if each.hook.function == function:
+            with each.warning_of("function"):
+                outside = each.begin_lane if each.hook.lane else None
+                wrap(namespace, function.partition(":")[2], Wrapping(each.begin, outside))
+
+
+def was_heard_of(marks: Path, number: int) -> bool:
+    """Return whether the hook at this index of `[[hooks]]` was called, or warned of."""
+    return any(marks.glob(f"{number}-*"))
+
+
+@functools.cache
+def _configured() -> list[_Configured]:
+    settings = json.loads(os.environ[HOOKS_VARIABLE])
+    rows: Iterator[dict[str, Any]] = (
+        {key: tuple(value) if isinstance(value, list) else value for key, value in row.items()}
+        for row in settings["hooks"]
+    )
+    return [_Configured(Hook(**row), number, settings["marks"]) for number, row in enumerate(rows)]
+
+
+@functools.cache
+def _mark(path: str) -> bool:
+    """Leave a mark, and return whether no other process had left it."""
+    try:
+        Path(path).touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+class _Configured(NamedTuple):
+    hook: Hook
+    number: int
+    marks: str
+
+    @contextlib.contextmanager
+    def warning_of(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 (a property may raise anything)
+            # Another error's message may quote a prompt.
+            cause = str(error) if isinstance(error, NotFound) else f"got {type(error).__name__}"
+            if _mark(f"{self.marks}/{self.number}-{what}"):
+                warn_once(f"the hook on {self.hook.function} has no {what}", cause)
+
+    def begin_lane(self, arguments: Names) -> Visit:
+        return enter_lane(str(self.hook.lane)) if self.hook.lane else Visit(scope.current())
+
+    def begin(self, arguments: Names) -> Visit:
+        _mark(f"{self.marks}/{self.number}-called")
+        with scope.replaced(self.begin_lane(arguments).scope):
+            return _HookedCall(self, arguments)
+
+
+class _HookedCall(Visit):
+    def __init__(self, configured: _Configured, arguments: Names) -> None:
+        self._configured = configured
+        self._hook = hook = configured.hook
+        self._arguments = arguments
+        self._yielded = 0
+        self._case: UsersCase | None = None
+        # An override that calls `super()`, or a recursive call, is a part of the first call's case.
+        self._is_repeat = False
+        inside = scope.current()
+        if hook.case and not hook.each and all(map(self._is_known, self._naming)):
+            labels = self._labels(arguments)
+            self._is_repeat = bool(labels) and labels.items() <= inside.items()
+            if labels and not self._is_repeat:
+                self._case = UsersCase(labels)
+                inside = self._case.scope
+        elif self._is_known(hook.arm) and (labels := self._arm(arguments)):
+            inside = enter_tags({"arm": labels["arm"]}).scope
+        super().__init__(inside)
+
+    @property
+    def _naming(self) -> tuple[Source, ...]:
+        return (self._hook.case, self._hook.arm, self._hook.trial)
+
+    def _is_known(self, source: Source) -> bool:
+        """Return whether a path can be read before the function has run."""
+        later = {"result"} - self._arguments.keys()
+        if self._hook.each:
+            later |= {"item", "key"}
+        return later.isdisjoint(first_names(source))
+
+    def _arm(self, names: Names) -> Scope:
+        with self._configured.warning_of("arm"):
+            if arm := arm_name(read_name(self._hook.arm, names)):
+                return {"arm": arm}
+        return {}
+
+    def _labels(self, names: Names) -> Scope:
+        trial = None
+        with self._configured.warning_of("trial"):
+            found = read(self._hook.trial, names)
+            if found is not None and not str(found).isdecimal():
+                raise NotFound(f"{self._hook.trial} is a {type(found).__name__}, and no count")
+            trial = found
+        with self._configured.warning_of("case"):
+            sample = read_name(self._hook.case, names)
+            if sample is None:
+                raise NotFound("its value is empty")
+            return {**case_labels(sample, trial=trial), **self._arm(names)}
+        return {}
+
+    def on_yield(self, item: object) -> None:
+        if self._hook.each == "result":
+            self._report({**self._arguments, "key": self._yielded, "item": item})
+        self._yielded += 1
+
+    def on_end(self, result: object, error: BaseException | None) -> None:
+        if error is not None:
+            if self._case:
+                self._case.report("error")
+            return
+        names = with_result(self._arguments, result)
+        if not self._hook.each:
+            self._report(names)
+        elif not (self._yielded and self._hook.each == "result"):
+            with self._configured.warning_of("results"):
+                for each in for_each(self._hook, names):
+                    self._report(each)
+
+    def _report(self, names: Names) -> None:
+        outcome = Outcome("finished")
+        with self._configured.warning_of("score"):
+            outcome = outcome_of(self._hook, names)
+            if self._hook.score and outcome.ended == "finished" and outcome.score is None:
+                raise NotFound(f"{self._hook.score} was None or NaN, so a case is unscored")
+        with scope.replaced(self.scope):
+            if self._case:
+                self._case.report(*outcome)
+            elif not self._hook.case or self._is_repeat:
+                self._score_enclosing_case(outcome)
+            elif labels := self._labels(names):
+                UsersCase(labels).report(*outcome)
+
+    def _score_enclosing_case(self, outcome: Outcome) -> None:
+        if outcome.score is None and not outcome.named:
+            return
+        with self._configured.warning_of("case"):
+            if "case" not in self.scope:
+                raise NotFound("it scored outside any case, so give it a `case` too")
+            if outcome.score is not None:
+                note_users_score(self.scope)
+            report_scores(scope.as_the_user_named(self.scope), outcome.score, outcome.named)
