@@ -91,9 +91,16 @@ def test_the_receipt_counts_what_the_table_does_not_show(fill, lines):
     assert set(lines()) >= {
         "Input read from cache: agent 2%.",
         "1 call went undelivered (cost: $0.10).",
-        "1 untagged call: no lane was named.",
+        "--lane LANE",
         "Refused with no case id (judge refused by cap): 1 call.",
     }
+
+
+def test_untagged_calls_are_counted_by_model_with_the_flags_and_the_hook_to_add(fill, lines):
+    fill(row(**R), *(row("untagged", model=model, **R) for model in ("small", "big one", "big one")))
+    shown = lines()
+    assert "3 untagged calls: 2 to big one, 1 to small." in " ".join(shown)
+    assert {"--lane 'LANE=big one' --lane LANE=small", "[[hooks]]"} <= set(shown)
 
 
 def test_undelivered_spend_is_unknown_when_its_own_calls_are(fill, record, lines):

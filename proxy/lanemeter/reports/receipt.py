@@ -80,6 +80,7 @@ from lanemeter.reports.totals import (
     totals_table,
     undelivered_notes,
 )
+from lanemeter.reports.untagged import untagged_notes
 from lanemeter.text import plural, some_of
 
 _STATISTICS = ("Mean", "Median", "p90", "Max")
@@ -559,8 +560,7 @@ def _notes(receipt: Receipt) -> Iterator[RenderableType]:
     yield from terminal.noted(totals_notes(overview.totals, overview.open_batches))
     yield from terminal.noted(throttling_notes(overview), "yellow")
     yield from undelivered_notes(overview.totals.total)
-    if untagged := receipt.record["total"]["untagged"]:
-        yield f"{plural(untagged, 'untagged call')}: no lane was named."
+    yield from terminal.noted(untagged_notes(overview))
     if overview.batches_without_case:
         batches = plural(overview.batches_without_case, "batch")
         yield f"A batch spans cases, so {batches} cannot count in any figure per case."

@@ -28,6 +28,7 @@ from lanemeter.reports.totals import (
     no_price,
     refusal_sentence,
 )
+from lanemeter.reports.untagged import untagged_notes
 from lanemeter.text import plural
 from lanemeter.web.rendering import RUNNING_US
 
@@ -200,8 +201,12 @@ def cost_notices(overview: Overview, unpriced_calls: UnpricedCalls) -> Iterator[
 
 
 def receipt_notices(receipt: Receipt) -> Iterator[Notice]:
-    """Yield notices of the requests that left no row in the ledger."""
+    """Yield notices of the requests that left no row in the ledger, or named no lane."""
     for note in bypassed_notes(receipt.record):
         yield Notice("Some calls went round the proxy.", text=note)
     for note in rejected_notes(receipt.record["rejected"]):
         yield Notice("Some requests were turned away.", text=note)
+    if notes := untagged_notes(receipt.overview):
+        by_flag, by_hook = notes
+        advice = f"{by_flag.text} {by_flag.to_paste}. {by_hook.text}"
+        yield Notice("Some calls named no lane.", advice=advice, to_paste=by_hook.to_paste)
