@@ -5,7 +5,6 @@ Every Python under `lanemeter run` loads this module as it starts, so its import
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 
@@ -145,6 +144,8 @@ class _Finder:
     def after_import(self, name: str, module: ModuleType) -> None:
         if name in PATCHES:
             with _adapting(name):
+                import importlib
+
                 file, _, patch = PATCHES[name].rpartition(".")
                 getattr(importlib.import_module(f"lanemeter_client.{file}"), patch)(module)
         # The user's are applied first, and so run inside the built-in ones, whose case they rename.

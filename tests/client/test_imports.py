@@ -13,7 +13,7 @@ def test_starting_imports_nothing_slow_and_exposes_nothing_else(python):
     listing = ["-S", "-c", "import sys, sitecustomize; print(*sys.modules)"]
     imported = set(python(listing).stdout.split())
     assert "lanemeter_client.imports" in imported
-    assert not imported & {"typing", "re", "json", "threading", "socket", "hashlib", "inspect", "pathlib"}
+    assert not imported & {"typing", "re", "json", "threading", "socket", "hashlib", "inspect", "pathlib", "importlib"}
     finding = ["-S", "-c", "import lanemeter_client, pkgutil, sys; print(*(m.name for m in pkgutil.iter_modules()))"]
     assert {"lanemeter", "pytest"}.isdisjoint(python(finding).stdout.split())
 

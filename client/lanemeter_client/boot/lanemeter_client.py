@@ -2,7 +2,7 @@
 
 import os
 import sys
-from importlib.machinery import PathFinder
+from _frozen_importlib_external import PathFinder  # importlib's, which is slow to import
 
 _site_packages = os.path.normpath(__file__ + "/../../..")
 _real = PathFinder.find_spec("lanemeter_client", [_site_packages])

@@ -16,7 +16,7 @@ def _install() -> None:
 
 
 def _run_shadowed_sitecustomize() -> None:
-    from importlib.machinery import PathFinder
+    from _frozen_importlib_external import PathFinder  # importlib's, which is slow to import
 
     here = os.path.dirname(__file__)  # noqa: PTH120 (pathlib would double the time that all this takes)
     # Earlier folders are skipped, since another copy of the client there would run this one again.

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Union
 
-# Where a path may start: the arguments, then `result`, `item` and `key`. A built-in row's scores may
-# also use `earlier_scores`, the named ones that other calls have given its case.
+# Where a path may start: the arguments, then `result`, `item` and `key`. A built-in row's scores
+# may also use `earlier_scores`, the named ones that other calls have given its case.
 Names = Mapping[str, Any]
 # A path, or several whose values are joined. A built-in row may give a function instead.
 Source = Union[str, tuple[str, ...], Callable[[Names], Any], None]
