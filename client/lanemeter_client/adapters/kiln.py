@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lanemeter_client import scope
-from lanemeter_client.adapters import Invocation, arms, in_role, intercept
+from lanemeter_client.adapters import Invocation, arms, intercept
 from lanemeter_client.cases import case_labels, report_case_count, report_ending, report_scores
+from lanemeter_client.hooks import Hook, Names
 
 if TYPE_CHECKING:
     from lanemeter_client.scope import Scope
@@ -17,25 +18,21 @@ if TYPE_CHECKING:
 HARNESS = "kiln_ai"
 
 
-def adapt_task(base_adapter: ModuleType) -> None:
-    def role(arguments: dict[str, Any]) -> Scope:
-        # Kiln runs its own helpers, such as the one that makes up data, as subclasses of Task.
-        is_users_task = type(arguments["self"].task) is base_adapter.Task
-        return {"role": "agent"} if is_users_task and "role" not in scope.current() else {}
-
-    intercept(HARNESS, base_adapter.BaseAdapter, "invoke_returning_run_output", labels=role)
+def _role_of_task(names: Names) -> str | None:
+    """Kiln runs its own helpers, such as the one that makes up data, as subclasses of Task."""
+    users_task = importlib.import_module("kiln_ai.datamodel").Task
+    return "agent" if type(names["self"].task) is users_task else None
 
 
-def adapt_g_eval(g_eval: ModuleType) -> None:
-    intercept(HARNESS, g_eval.GEval, "run_eval", labels=in_role("judge"))
-
-
-def adapt_llm_judge(llm_judge: ModuleType) -> None:
-    intercept(HARNESS, llm_judge.LlmJudgeEval, "evaluate", labels=in_role("judge"))
-
-
-def adapt_synthetic_user(driver: ModuleType) -> None:
-    intercept(HARNESS, driver.SyntheticUserDriver, "respond", labels=in_role("synthetic_user"))
+HOOKS = (
+    Hook(
+        "kiln_ai.adapters.model_adapters.base_adapter:BaseAdapter.invoke_returning_run_output",
+        lane=_role_of_task,
+    ),
+    Hook("kiln_ai.adapters.eval.g_eval:GEval.run_eval", lane="judge"),
+    Hook("kiln_ai.adapters.eval.v2_eval_llm_judge:LlmJudgeEval.evaluate", lane="judge"),
+    Hook("kiln_ai.synthetic_user.driver:SyntheticUserDriver.respond", lane="synthetic_user"),
+)
 
 
 def adapt_runner(eval_runner: ModuleType) -> None:
