@@ -1,6 +1,7 @@
 """One question, one answer: random ledgers, read by the command, the route, the page and the Python API."""
 
 import asyncio
+import itertools
 import json
 import random
 from collections import Counter
@@ -9,19 +10,21 @@ from functools import partial
 from urllib.parse import urlencode
 
 import pytest
+from msgspec.structs import replace
 
 from lanemeter import Spend, UserError
-from lanemeter.calls import Usage
+from lanemeter.calls import Usage, call_id
 from lanemeter.money import show_usd, to_nanousd
 from lanemeter.reports.formatting import show_score
 from lanemeter.reports.terminal import encode
 from reports.calls import failed, on_plan, pending, refused, row, said, unmeasured
+from reports.commands import write
 from rig import budget
 from web.markup import record, visit
 
 RUNS = ("one", "two")
 LATER = "2026-03-17T00:00"
-GROUPINGS = ("lane", "model", "provider", "run", "case", "key", "day", "tag:arm")
+GROUPINGS = ("lane", "model", "provider", "run", "case", "key", "day", "tag:phase")
 
 
 def random_call(dice, **fields):
@@ -40,7 +43,7 @@ def random_call(dice, **fields):
     ]
     make, own = dice.choice(others) if dice.random() < 0.15 else (row, good)
     at = f"2026-03-{dice.randint(14, 16)}T{dice.randint(10, 23)}:00"
-    tags = dice.choice([{}, {"arm": "x"}, {"arm": "y"}])
+    tags = dice.choice([{}, {"phase": "x"}, {"phase": "y"}])
     return make(at=at, model=dice.choice("mn"), tags=tags, key_name=dice.choice([None, "ci"]), **own, **fields)
 
 
@@ -162,3 +165,38 @@ async def test_every_reader_gives_the_same_answer(site, cli, ledger_url, seed):
     if comparison:
         assert shown(comparison["total"]["b"]) in (await readers.page("compare", a="one", b="two")).parts["comparison"]
     await readers.agreed("budgets")
+
+
+# For each kind of run, its arms, and the lanes whose calls name them.
+ARMS = {
+    "two": (["x", "y"], {"agent", "judge"}),
+    "baseline": (["", "y"], {"agent", "judge"}),
+    "agent tagged": (["x"], {"agent"}),
+}
+
+
+def random_sweep(dice, run, arms, tagged_lanes):
+    for arm, sample, trial in itertools.product(arms, "abc", ("", "#2")):
+        case = {"run": run, "case": sample + trial}
+        for attempt, lane in itertools.product(range(1, dice.choice([2, 2, 3])), ("agent", "judge")):
+            call = random_call(dice, lane=lane, arm=arm * (lane in tagged_lanes), attempt=attempt, **case)
+            yield replace(call, id=call_id(attempt, call.id), started_us=attempt)
+        if dice.random() < 0.9:
+            ended = dice.choice(["finished"] * 9 + ["error"])
+            yield said(run, sample + trial, ended, dice.choice([0, 0.3, 1]), LATER, arm=arm)
+
+
+async def test_the_database_and_the_cases_agree_on_each_arms_score(ledger_url):
+    """`runs` has the database find the scores that count, and a receipt's arms come from the calls."""
+    dice = random.Random(1)
+    runs = {f"{kind} {number}": kind for kind in ARMS for number in range(10)}
+    await write(ledger_url, [each for run, kind in runs.items() for each in random_sweep(dice, run, *ARMS[kind])])
+    spend = Spend(ledger_url)
+    for summary in spend.runs()["runs"]:
+        run = summary["run"]
+        arms = spend.receipt(run)["arms"]
+        assert [arm["arm"] or "" for arm in arms] == ARMS[runs[run]][0], run
+        for count in ("scored", "solved"):
+            assert sum(arm["score"][count] for arm in arms) == summary["score"][count], run
+        assert summary["score"]["mean"] == (arms[0]["score"]["mean"] if len(arms) == 1 else None), run
+        assert sum(arm["cost_usd"] for arm in arms) == summary["cost_usd"], run

@@ -94,7 +94,8 @@ async def check_every_reader(site, cli, run, story):
         "Score (partial) 1 1": (await visit(site, f"/lanemeter/compare?a=whole&b={run}")).text,
     }
     for mark, text in marks.items():
-        assert "partial" not in text.replace("a partial score", "") if is_complete else mark in text, story
+        beyond_the_legend = text.lower().replace("a partial score", "")
+        assert "partial" not in beyond_the_legend if is_complete else mark in text, story
 
 
 async def test_a_score_posted_or_imported_counts_only_if_its_case_had_been_served(site):

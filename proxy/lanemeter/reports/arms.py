@@ -230,7 +230,9 @@ def arm_notes(run: str, arms: Sequence[Arm]) -> Iterator[Note]:
         every = {sample for arm in scored for sample in arm.samples}
         counts = f"{len(shared):,} of {len(every):,}"
         yield Note(f"The arms' scores cover different samples: they share {counts}.")
-    if any(not arm.name and arm.cases.uncalled and not arm.cases.by_key for arm in arms):
+    unnamed = {case.name for arm in arms if not arm.name for case in arm.cases.uncalled}
+    ids = Counter(case.name for arm in arms for case in arm.cases) if unnamed else Counter()
+    if any(ids[name] > 1 for name in unnamed):
         yield Note("Some scores name no arm, though their ids ran in several. Give each its arm.")
     best = [arm for arm in scored if arm.name and arm.total.calls]
     if len(best) > 1 and best[0].samples.keys() & best[1].samples.keys():
