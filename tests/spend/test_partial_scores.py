@@ -89,13 +89,13 @@ async def check_every_reader(site, cli, run, story):
         "Score (partial): 1 over 2 cases": cli("receipt", run).words,
         "The score is partial: it covers 2 cases": cli("compare", "whole", run).words,
         "1 (partial, 2 cases)": (await visit(site, f"/lanemeter/?find={run}")).parts["runs"],
-        "2 of 2 1 (partial, 2 cases)": (await visit(site, f"/lanemeter/scores?find={run}")).parts["ranking"],
+        f"{run} partial, 2 cases": (await visit(site, f"/lanemeter/scores?find={run}")).parts["ranking"],
         "Score (partial) 1 2 of 2 solved": (await visit(site, f"/lanemeter/?run={run}")).parts["tiles"],
         "Score (partial) 1 1": (await visit(site, f"/lanemeter/compare?a=whole&b={run}")).text,
     }
     for mark, text in marks.items():
         beyond_the_legend = text.lower().replace("a partial score", "")
-        assert "partial" not in beyond_the_legend if is_complete else mark in text, story
+        assert "partial" not in beyond_the_legend if is_complete else mark in text, (story, mark, text)
 
 
 async def test_a_score_posted_or_imported_counts_only_if_its_case_had_been_served(site):

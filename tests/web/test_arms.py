@@ -85,7 +85,7 @@ async def test_a_run_that_mostly_crashed_is_partial_and_ranked_below_whole_ones(
     errors = [CaseReport("crashed", f"s{n}", 2**60, "error") for n in range(12, 40)]
     await record(site, *(row(run="crashed", case=each.case) for each in errors), reports=errors)
     page = await visit(site, address("scores"))
-    assert re.search(r"1 whole best trade-off 40 .* 2 crashed partial 12 28 ", page.parts["ranking"])
+    assert re.search(r"1 whole best trade-off 40 .* 2 crashed partial, 12 cases 12 28 ", page.parts["ranking"])
     assert page.values_of("circle", "class") == ["best", "partial hollow"]
 
 
