@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import pickle
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
 from types import CellType, CodeType, FunctionType
@@ -45,6 +46,22 @@ _BODIES = {
             try: _step = _steps.asend((yield _item))
             except BaseException as _error: _step = _steps.athrow(_error)""",
 }
+_references = getattr(sys, "getrefcount", lambda _: 0)  # which only CPython has
+
+# What unpickles an `_Entry`. A saved program must also load where there is no such client, so this
+# is source, and not a function of ours. There, the wrapper only calls the original.
+_UNPICKLE = """
+import pickle, types
+try:
+    entry = __import__(module, fromlist=["_Entry"])._Entry(pickle.loads(begin))
+except Exception:
+    class Entry:
+        def enter(self, code, sibling, arguments):
+            return types.FunctionType(code, sibling.__globals__, closure=sibling.__closure__)
+        def first_step(self, steps):
+            return steps.asend(None)
+    entry = Entry()
+"""
 
 
 def wrapped(function: Function, begin: Begin) -> Function:
@@ -137,6 +154,10 @@ class _Entry:
     def __init__(self, begin: Begin) -> None:
         self.begin = begin
 
+    def __reduce__(self) -> tuple[object, ...]:
+        names = {"source": _UNPICKLE, "module": __name__, "begin": pickle.dumps(self.begin)}
+        return eval, ("exec(source) or entry", names)
+
     def enter(self, code: CodeType, sibling: FunctionType, arguments: dict[str, Any]) -> Function:
         """`sibling` is a function with the globals and the closure that the code needs."""
         function = FunctionType(code, sibling.__globals__, closure=sibling.__closure__)
@@ -172,16 +193,20 @@ class _Call:
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         try:
             with scope.replaced(self._visit.scope):
-                result = function(*args, **kwargs)
+                held = [function(*args, **kwargs), object()]
         except BaseException as error:
             self._end(None, error)
             raise
-        if inspect.iscoroutine(result):
-            return self._await(result)
-        if inspect.isgenerator(result) and inspect.getgeneratorstate(result) == "GEN_CREATED":
-            return self._iterate(result)
-        if inspect.isasyncgen(result):
-            return self._iterate_async(result)
+        # What someone else holds too is not this call's own, and must be returned as it is.
+        is_shared = _references(held[0]) > _references(held[1])
+        result = held[0]
+        if not is_shared:
+            if inspect.iscoroutine(result):
+                return self._await(result)
+            if inspect.isgenerator(result) and inspect.getgeneratorstate(result) == "GEN_CREATED":
+                return self._iterate(result)
+            if inspect.isasyncgen(result):
+                return self._iterate_async(result)
         self._end(result, None)
         return result
 

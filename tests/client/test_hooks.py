@@ -270,6 +270,47 @@ def test_scores_come_from_another_function_or_all_at_the_end(hooked, proxy):
     assert proxy.reports[0]["scores"] == {"style": 0.5}
 
 
+def test_a_missing_key_loses_no_other_and_a_later_judge_erases_no_error(hooked, proxy):
+    core = """
+        class Task(dict):
+            __getattr__ = dict.get
+        def solve(task, ok): return {"score": 1} if ok else {"error": "timeout"}
+        def judge(task): return 0
+    """
+    script = """
+        from core import *
+        tasks = [Task(meta=Task(id=name)) for name in ("good", "failed", "retried")]
+        for task in tasks:
+            solve(task, task is tasks[0])
+        solve(tasks[2], True)
+        judge(tasks[1])
+    """
+    solve = {"case": "task.meta.id", "score": "result.score", "error": "result.error", "scores": "result.parts"}
+    hooks = {"core:solve": solve, "core:judge": {"case": "task.meta.id", "score": "result"}}
+    assert "has no scores: result.parts" in hooked(script, hooks, {"core.py": core}, warnings=2).stderr
+    assert outcomes(proxy) == {"good": ("finished", 1), "failed": ("error", None), "retried": ("finished", 1)}
+
+
+def test_a_shared_generator_is_left_alone_and_hooked_code_loads_without_the_client(hooked, proxy):
+    core = """
+        STEPS = (number for number in range(5))
+        def shared(): return STEPS
+        def double(number): return 2 * number
+    """
+    script = """
+        import pickle, subprocess, sys, core
+        assert [next(core.shared()) for _ in range(3)] == [0, 1, 2]
+        [entry] = [each for each in core.double.__code__.co_consts if hasattr(each, "enter")]
+        saved = pickle.dumps(entry)  # as cloudpickle does with each constant
+        assert pickle.loads(saved).begin.__self__ == entry.begin.__self__
+        load = "import pickle, sys; f = lambda: 7; print(pickle.load(sys.stdin.buffer).enter(f.__code__, f, {})())"
+        assert subprocess.check_output([sys.executable, "-I", "-S", "-c", load], input=saved).strip() == b"7"
+        call("/done")
+    """
+    hooked(script, {"core:shared": {"lane": "agent"}, "core:double": {"lane": "judge"}}, {"core.py": core})
+    assert [call.path for call in proxy.calls] == ["/done"]
+
+
 def test_a_prompt_becomes_a_digest_and_a_mistake_is_one_warning_that_quotes_no_value(hooked, proxy):
     script = """
         import collections

@@ -62,6 +62,12 @@ def _configured() -> list[_Configured]:
 
 
 @functools.cache
+def _failed_hooks() -> dict[tuple[str, str], set[int]]:
+    """Return this process's record, by case and arm, of the hooks whose last call in it failed."""
+    return {}
+
+
+@functools.cache
 def _mark(path: str) -> bool:
     """Leave a mark, and return whether no other process had left it."""
     try:
@@ -154,7 +160,7 @@ class _HookedCall(Visit):
     def on_end(self, result: object, error: BaseException | None) -> None:
         if error is not None:
             if self._case:
-                self._case.report("error")
+                self._end(self._case, Outcome("error"))
             return
         names = with_result(self._arguments, result)
         if not self._hook.each:
@@ -165,18 +171,27 @@ class _HookedCall(Visit):
                     self._report(each)
 
     def _report(self, names: Names) -> None:
-        outcome = Outcome("finished")
+        outcome = outcome_of(self._hook, names, self._configured.warning_of)
         with self._configured.warning_of("score"):
-            outcome = outcome_of(self._hook, names)
             if self._hook.score and outcome.ended == "finished" and outcome.score is None:
                 raise NotFound(f"{self._hook.score} was None or NaN, so a case is unscored")
         with scope.replaced(self.scope):
             if self._case:
-                self._case.report(*outcome)
+                self._end(self._case, outcome)
             elif not self._hook.case or self._is_repeat:
                 self._score_enclosing_case(outcome)
             elif labels := self._labels(names):
-                UsersCase(labels).report(*outcome)
+                self._end(UsersCase(labels), outcome)
+
+    def _end(self, case: UsersCase, outcome: Outcome) -> None:
+        """Report a case. An error stands until the hook that met it succeeds, whoever scores it."""
+        failed_hooks = _failed_hooks()
+        key = (case.scope["case"], scope.arm_of(case.scope))
+        if outcome.ended == "error":
+            failed_hooks.setdefault(key, set()).add(self._configured.number)
+        elif key in failed_hooks:
+            failed_hooks[key].discard(self._configured.number)
+        case.report(*(Outcome("error") if failed_hooks.get(key) else outcome))
 
     def _score_enclosing_case(self, outcome: Outcome) -> None:
         if outcome.score is None and not outcome.named:

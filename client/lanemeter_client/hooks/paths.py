@@ -13,6 +13,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from lanemeter_client.hooks import Names, Source
@@ -25,6 +26,8 @@ _STEP = re.compile(
     re.VERBOSE,
 )
 _ID = re.compile(r"[\w.:/#@+=~\[\]-]{1,100}", re.ASCII)
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")
+_METHODS = (MethodType, BuiltinMethodType)
 _DIGEST_CHARACTERS = 12
 _MAX_LISTED_NAMES = 20
 _VERDICTS = {
@@ -99,7 +102,7 @@ def _take(value: Any, step: _Step) -> Any:
     if step.is_attribute:
         with contextlib.suppress(AttributeError):
             attribute = getattr(value, str(step.key))
-            if not hasattr(attribute, "__self__"):  # a method, which may hide a key of its name
+            if not isinstance(attribute, _METHODS):  # which may hide a key of its name
                 return attribute
     if not isinstance(value, (Mapping, str)):
         for key in keys:
@@ -132,8 +135,8 @@ def id_of(value: object) -> str:
     """Return the value if it looks like an id, and otherwise a digest that every run agrees on."""
     if isinstance(value, enum.Enum):
         value = value.name
-    if isinstance(value, type) or hasattr(value, "__code__"):
-        value = getattr(value, "__name__")  # noqa: B009
+    if isinstance(value, (type, FunctionType, MethodType)):
+        value = value.__name__
     has_own_text = type(value).__str__ is not object.__str__ or isinstance(value, (int, float))
     if has_own_text and _ID.fullmatch(str(value)):
         return str(value)
@@ -151,9 +154,12 @@ def _plain(value: object) -> object:
         return sorted(map(str, value))
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [_plain(each) for each in value]
+    for contents in ("to_dict", "tolist"):  # of pandas and NumPy, whose text is cut short
+        if type(value).__module__.startswith(("pandas", "numpy")) and hasattr(value, contents):
+            return _plain(getattr(value, contents)())
     if type(value).__str__ is object.__str__ and hasattr(value, "__dict__"):
         return _plain(vars(value))
-    return str(value)
+    return _ADDRESS.sub("", str(value))
 
 
 def number_of(value: Any) -> float | None:
