@@ -88,6 +88,7 @@ async def test_a_call_that_meets_shutdown_in_a_busy_ledger_leaves_no_hold(site, 
     assert ((await call).status, len(stand_in.seen), [row.outcome for row in await site.rows()]) == (200, 1, ["ok"])
 
 
+@pytest.mark.slow
 async def test_a_second_signal_interrupts_the_calls_in_flight(site, stand_in):
     process = await site.spawn()
     stand_in.released.clear()

@@ -1,6 +1,8 @@
 import asyncio
 from collections import Counter
 
+import pytest
+
 from lanemeter.budgets.balances import TOTAL, Balance
 from lanemeter.budgets.limits import Budget, BudgetStatus
 from lanemeter.calls import SECOND_US
@@ -30,6 +32,7 @@ def sample(seconds, bar):
     )
 
 
+@pytest.mark.slow
 async def test_watch_shows_another_process_at_work_in_80_columns(site, stand_in):
     await site.serve(budget("judge-per-run", lane="judge", per="run", usd=0.2))
     await site.call(lane="judge", run="r")

@@ -141,6 +141,7 @@ except urllib.error.HTTPError:  # the receipt then suggests a price
 """
 
 
+@pytest.mark.slow
 async def test_an_api_in_one_file_is_known_to_server_client_prices_and_reconcile(site, bare_python, aiohttp_server):
     async def answer(request):
         return web.json_response({"model": "m", "usage": {"prompt_tokens": 3, "completion_tokens": 4}})

@@ -54,6 +54,7 @@ def solved(run, cases):
     return [entry for case in cases for entry in (row(run=run, case=case), said(run, case, "finished", 1))]
 
 
+@pytest.mark.slow
 async def test_the_list_the_receipt_the_cases_and_the_page_agree(site, ledger_url, cli):
     """Each story has a run of its own in one ledger, since a proxy takes a second to start."""
     runs = {story: f"story-{number:02}" for number, story in enumerate(STORIES)}

@@ -38,6 +38,7 @@ def has_exited(pid):
     return True
 
 
+@pytest.mark.slow
 async def test_a_killed_worker_is_replaced_and_none_outlives_a_killed_proxy(site, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(site.folder))
     (site.folder / "pickle.py").write_text("raise SystemExit('imported from the current folder')")

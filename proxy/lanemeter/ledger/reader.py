@@ -102,12 +102,17 @@ _CASE_COUNTS = f"""
         (SELECT MAX(cases) FROM expected_cases WHERE run = name),
         (SELECT COUNT(*) FROM case_reports WHERE run = name),
         CASE WHEN {_EXPECTS_CASES} OR {_REPORTS_RESULTS} THEN (
-            SELECT COUNT(DISTINCT bucket) FROM balances
-            WHERE {IS_NAMED_CASE_OF_RUN.format(run="'run:' || name")} AND NOT EXISTS (
+            SELECT COUNT(*) FROM (
+                SELECT {_REST_OF_BUCKET} AS id_and_arm FROM balances
+                WHERE {IS_NAMED_CASE_OF_RUN.format(run="'run:' || name")} GROUP BY bucket
+            ) AS called
+            WHERE NOT EXISTS (
                 SELECT 1 FROM case_reports
-                WHERE run = name AND "case" = {{before_tab}}
-                    AND ({_REST_OF_BUCKET} = "case" || '\t' || arm OR {_REST_OF_BUCKET} = "case"
-                        AND (arm = '' OR NOT {HAS_UNNAMED_ARM.format(run="name")}))
+                WHERE run = name AND "case" = {{before_tab}} AND (
+                    id_and_arm = "case" || '\t' || arm
+                    OR id_and_arm = "case"
+                        AND (arm = '' OR NOT {HAS_UNNAMED_ARM.format(run="name")})
+                )
             )
         ) ELSE 0 END,
         {_REPORTS_RESULTS}
@@ -270,7 +275,7 @@ class LedgerReader(CallReader):
         """
         unfinished = {run for (run,) in self._database.fetch(_RUNS_WITH_ERRORS, list(runs))}
         dialect = self._database.dialect
-        case_counts = _CASE_COUNTS.format(before_tab=dialect.before_tab.format(_REST_OF_BUCKET))
+        case_counts = _CASE_COUNTS.format(before_tab=dialect.before_tab.format("id_and_arm"))
         sql = f"WITH named (name) AS ({dialect.each_of.format('$1')}) {case_counts}"
         counts = self._database.fetch(sql, list(runs))
         for run, expected, reported, unreported, reports_results in counts:
