@@ -101,6 +101,11 @@ def test_a_reported_case_is_one_though_its_first_call_came_before_the_tag(cli, f
     assert (arm["cases"]["finished"], arm["cases"]["never_started"]) == (["a"], ["b"])
 
 
+def test_a_baseline_that_was_wholly_refused_stays_out_of_the_other_arm(cli, fill):
+    fill(*swept("x", "0.1", {"a": [1]}), refused(run="r", case="b"), said("r", "b", "error"))
+    assert {name: arm["cases"]["never_started"] for name, arm in arms(cli).items()} == {None: ["b"], "x": []}
+
+
 def test_another_arms_report_does_not_stand_for_a_killed_baselines(cli, fill):
     fill(*swept("", "0.1", {"a": [1]}), *swept("new", "0.1", {"a": [1], "b": [1]}), row(run="r", case="b"))
     receipt = cli("receipt", "r", "--format", "json").json

@@ -360,6 +360,7 @@ class Cases:
         arms_by_id: dict[tuple[str | None, str], set[str]] = defaultdict(set)
         for run, name, arm in (*named, *reported):
             arms_by_id[run, name].add(arm)
+        half_named: set[str | None] = set()  # the runs in which such calls were moved
         for (run, name), arms in arms_by_id.items():
             part = self.by_key.get((run, name, ""))
             if part is None or run in with_baseline or part.key in failed:
@@ -369,13 +370,14 @@ class Cases:
             is_reported = (run, name, min(arms)) in reported
             if arm := implied_arm({**lanes, "": part.lanes}, is_reported=is_reported):
                 part.arm = arm
+                half_named.add(run)
                 if case := cases[arm]:
                     case.join(self.by_key.pop((run, name, "")))
-        if arms_by_id:
-            self._place_unstarted(with_baseline)
+        if half_named:
+            self._place_unstarted(half_named)
             self.by_key = {(case.run, case.name, case.arm): case for case in self}
 
-    def _place_unstarted(self, with_baseline: Container[str | None]) -> None:
+    def _place_unstarted(self, runs: Container[str | None]) -> None:
         """Put the cases that were refused before they could name their run's only arm in it."""
         arms_by_run: dict[str | None, set[str]] = defaultdict(set)
         for case in self:
@@ -383,7 +385,7 @@ class Cases:
                 arms_by_run[case.run].add(case.arm)
         for case in self:
             arms = arms_by_run[case.run]
-            if not case.arm and len(arms) == 1 and case.run not in with_baseline:
+            if not case.arm and len(arms) == 1 and case.run in runs:
                 [arm] = arms
                 if (case.run, case.name, arm) not in self.by_key:
                     case.arm = arm
