@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lanemeter_client.patching import Function
     from lanemeter_client.scope import Scope
 
-_REFUSAL = "Quota exceeded: lanemeter"
+REFUSAL = "Quota exceeded: lanemeter"
 
 
 class Invocation:
@@ -103,7 +103,7 @@ def is_refusal(error: BaseException | None) -> bool:
         each = pending.pop()
         if each is None or id(each) in seen:
             continue
-        if _REFUSAL in str(each):
+        if REFUSAL in str(each):
             return True
         seen.add(id(each))
         pending += [each.__cause__, each.__context__]

@@ -375,7 +375,7 @@ class Cases:
                     case.join(self.by_key.pop((run, name, "")))
         if half_named:
             self._place_unstarted(half_named)
-            self.by_key = {(case.run, case.name, case.arm): case for case in self}
+            self.by_key = {case.key: case for case in self}
 
     def _place_unstarted(self, runs: Container[str | None]) -> None:
         """Put the cases that were refused before they could name their run's only arm in it."""

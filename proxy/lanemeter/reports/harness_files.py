@@ -24,7 +24,7 @@ from lanemeter.calls import to_us
 from lanemeter.errors import UserError
 from lanemeter.reports.score_files import Result, ScoreFile, read_table
 from lanemeter.reports.spreadsheets import text_of
-from lanemeter_client.adapters import arms, inspect_ai, tau2
+from lanemeter_client.adapters import REFUSAL, arms, inspect_ai, tau2
 
 if sys.version_info >= (3, 14):
     import zipfile
@@ -300,8 +300,7 @@ def _lacks_verdict(grading: Json | None) -> bool:
     if not grading:
         return True
     return any(
-        (each.get("metadata") or {}).get("graderError")
-        or "Quota exceeded: lanemeter" in (each.get("reason") or "")
+        (each.get("metadata") or {}).get("graderError") or REFUSAL in (each.get("reason") or "")
         for each in grading.get("componentResults") or ()
     )
 

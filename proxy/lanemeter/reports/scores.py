@@ -63,14 +63,16 @@ def whole_arms(ledger: LedgerReader, run: str) -> set[str]:
 
     Such an arm has finished every id that any arm has, and the harness has counted no more.
     """
+    expected = ledger.run_counts(run).expected_cases
+    if not expected or any(pause.holds_up(run) for pause in ledger.pauses()):
+        return set()
     reports = ledger.case_reports(run)
     aliases = {report.case: report.alias for report in reports if report.alias}
     seen = [(report.case, report.arm) for report in reports]
     seen += [(case.case, case.arm) for case in ledger.balances.cases(run) if case.case]
     ids = {aliases.get(case, case) for case, _ in seen}
     arms = {arm for _, arm in seen if arm} | {report.arm for report in reports}
-    has_more = len(ids) * len(arms) < (ledger.run_counts(run).expected_cases or math.inf)
-    if len(arms) < 2 or has_more or any(pause.holds_up(run) for pause in ledger.pauses()):
+    if len(arms) < 2 or len(ids) * len(arms) < expected:
         return set()
     stopped = ledger.stopped_cases([run])
     finished = Counter(
