@@ -49,6 +49,7 @@ def to_format_2(path):
         database.executescript("""
             DROP TABLE case_starts;
             DROP TABLE paces;
+            DROP TABLE run_checks;
             DROP TABLE named_scores;
             ALTER TABLE calls DROP arm;
             ALTER TABLE calls DROP attempt;

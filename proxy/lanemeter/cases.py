@@ -21,6 +21,7 @@ from typing import Literal, NamedTuple, get_args
 from msgspec import Struct
 
 JUDGE_LANE = "judge"
+STOPPED_EARLY = "stopped_early"  # why a new case is refused, once its run's verdict is known
 
 Ended = Literal["finished", "error"]  # what a harness can report
 Ending = Literal[
@@ -131,3 +132,14 @@ class RunCounts(Struct, frozen=True):
     expected_cases: int | None = None
     bypassed: dict[str, int] = {}  # calls that bypassed the proxy, by host
     rejected: dict[str, int] = {}  # requests turned away without a row, by error code
+
+
+class RunCheck(Struct, frozen=True):
+    """What `run --against` holds a run to, with the thresholds as they were typed."""
+
+    against: str  # the baseline's run
+    fail_above: str | None = None
+    fail_score_below: str | None = None
+    may_stop_early: bool = False
+    # Of its latest command. One that was killed stays "running".
+    state: Literal["running", "ended", "failed", "stopped_early"] = "running"

@@ -52,6 +52,7 @@ class RunningProxy:
     router: Router
     gate: Gate
     dispatcher: Dispatcher
+    workers: WorkerPool
     failed: asyncio.Event = field(default_factory=asyncio.Event)  # set when a background task dies
     _drained: bool = False
 
@@ -138,6 +139,7 @@ async def running_proxy(
             router=router,
             gate=gate,
             dispatcher=dispatcher,
+            workers=workers,
         )
         # The ports are bound first, so that a proxy that cannot start replaces no recorded budget.
         await ledger.join(process, run, (*budgets, *config.pace_rules(run)))

@@ -1,5 +1,6 @@
 """What one proxy process is doing now."""
 
+import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -29,6 +30,9 @@ class ProxyState:
     faults: Counter[str] = field(default_factory=Counter)  # by the boundary that contained them
     dead_task: str | None = None  # the name of a background task that ended unexpectedly
     resume: HarnessResume | None = None  # the latest that an adapter has reported
+    shuffle: str | None = None  # how its harness can shuffle cases; "" if it does already
+    has_new_report: asyncio.Event = field(default_factory=asyncio.Event)  # on some case
+    stopped_early: bool = False  # its run's verdict is known, so no new case starts
     ledger_ok: bool = True
     ledger_failures: int = 0
     unsettled: int = 0  # finished calls whose settlement has not committed yet

@@ -168,6 +168,14 @@ CREATE TABLE processes (
     seen_us BIGINT NOT NULL,
     waiting TEXT NOT NULL
 );
+CREATE TABLE run_checks (
+    run TEXT PRIMARY KEY,
+    against TEXT NOT NULL,
+    fail_above TEXT,
+    fail_score_below TEXT,
+    may_stop_early INTEGER NOT NULL,
+    state TEXT NOT NULL
+) WITHOUT ROWID;
 CREATE TABLE run_counts (
     run TEXT NOT NULL,
     kind TEXT NOT NULL,

@@ -288,6 +288,12 @@ class Snapshot:
             return joined[bucket]
         return next(lanes for lanes in joined.values() if lanes)  # of the id's only arm
 
+    def has_started(self, case: Bucket) -> bool:
+        """Whether a call with this case's id has been forwarded, in any arm."""
+        buckets = self.buckets_of_ids.get(case._replace(arm=""), {case})
+        lanes = (lane for each in buckets for lane in self.balances[each].values())
+        return any(lane.calls or lane.held_calls for lane in lanes)
+
     def status(
         self, budget: Budget, bucket: Bucket, unit: Unit, lane: str | None = None
     ) -> BudgetStatus:

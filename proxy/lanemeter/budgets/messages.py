@@ -18,9 +18,12 @@ from lanemeter.budgets.limits import Budget, BudgetStatus, Pause, top_up_command
 from lanemeter.budgets.queues import Queue, Ticket
 from lanemeter.budgets.whole_cases import CaseForecast, CaseUsage
 from lanemeter.calls import SECOND_US, Call, RequestEstimate, to_datetime
+from lanemeter.cases import STOPPED_EARLY
 from lanemeter.money import exact_amount, round_up, show_amount, typed_amount
 from lanemeter.pricing.book import PriceBook
 from lanemeter.pricing.configured import suggested_entry
+
+STOPPED_HEADER = "x-lanemeter-stopped"  # tells an adapter to start no more cases
 
 # Why a limit stops a call, for the causes that a top-up removes.
 _WHY: Mapping[Cause, str] = MappingProxyType(
@@ -154,6 +157,15 @@ def _unmeterable(estimate: RequestEstimate) -> str:
         "because fine-tuning and similar routes spend where the proxy cannot meter it. "
         "Send it in a lane that no budget blocks, or straight to the provider."
     )
+
+
+def stopped_early_reply(ticket: Ticket) -> ErrorReply:
+    message = (
+        "Quota exceeded: lanemeter has stopped this run early, since its verdict is known. "
+        "This case was not started."
+    )
+    headers = {STOPPED_HEADER: "1", "x-should-retry": "false"}
+    return ErrorReply(ticket.refusal_status, STOPPED_EARLY, message, headers)
 
 
 def timeout_reply(status: BudgetStatus) -> ErrorReply:

@@ -46,6 +46,7 @@ from lanemeter.budgets.messages import (
     ErrorReply,
     describe_pause,
     refusal_reply,
+    stopped_early_reply,
     timeout_reply,
 )
 from lanemeter.budgets.pacing import Pace, Pacer, PaceTimes
@@ -105,6 +106,7 @@ class Scheduler:
         self.log = BudgetLog(self.rules, faults, typical_holds=settings.typical_holds)
         self.cases = CaseTracker(self.rules, self.queues, self.log)
         self.may_pause = True
+        self.starts_cases = True  # until its run is stopped early
         # Pauses that ran out of time, each with the limit that it had then. One stays lapsed while
         # calls keep coming, or each new handful of a sweep's calls would wait just as long again.
         self.lapsed_pauses: dict[LimitKey, int] = {}
@@ -309,6 +311,9 @@ class AdmissionRound:
             if ticket.gave_up:
                 self._drop(ticket, ticket.gave_up)
                 continue
+            if not scheduler.starts_cases and not self._is_under_way(ticket):
+                self.turn_away(ticket, stopped_early_reply(ticket))
+                continue
             try:
                 self._judge(ticket)
             except Exception as error:  # noqa: BLE001 - one call's fault must not fail the others of its round
@@ -325,6 +330,12 @@ class AdmissionRound:
         self._decide(ticket, reply)
         status = None if reply.code == "client_left" else reply.status
         ticket.call = refuse(ticket.call, reply.code, status, budget)
+
+    def _is_under_way(self, ticket: Ticket) -> bool:
+        """Whether a call may be part of a case that has started, in any arm or attempt."""
+        if ticket.call.case is None:
+            return True
+        return any(map(self._snapshot.has_started, (ticket.case, *ticket.outer_buckets)))
 
     def _judge(self, ticket: Ticket) -> None:
         scheduler = self._scheduler

@@ -23,7 +23,9 @@ from lanemeter.config.settings import Config
 from lanemeter.errors import UserError
 from lanemeter.ledger.ledger import read_ledger
 from lanemeter.reports.options import SOLVED_AT, check_solved_at
+from lanemeter.reports.thresholds import FAIL_ABOVE, FAIL_SCORE_BELOW
 from lanemeter.run.base_urls import BaseUrls
+from lanemeter.run.check import parse_check
 from lanemeter.run.sweep import Sweep
 from lanemeter.server.access import Sandboxes
 from lanemeter.server.process import run_loop
@@ -70,6 +72,18 @@ PauseOption = Annotated[
         help="When a --budget flag runs out, stop between cases until it is topped up.",
     ),
 ]
+AgainstOption = Annotated[
+    str | None, typer.Option(metavar="RUN", help="The baseline for the next three flags.")
+]
+FailAboveOption = Annotated[
+    str | None, typer.Option(metavar=FAIL_ABOVE.metavar, help=FAIL_ABOVE.help)
+]
+FailScoreBelowOption = Annotated[
+    str | None, typer.Option(metavar=FAIL_SCORE_BELOW.metavar, help=FAIL_SCORE_BELOW.help)
+]
+StopEarlyOption = Annotated[
+    bool, typer.Option("--stop-early", help="Start no more cases once the verdict is known.")
+]
 NoAdaptersOption = Annotated[
     bool, typer.Option("--no-adapters", help="Install nothing in the command's Python processes.")
 ]
@@ -107,6 +121,10 @@ def run(
     pause: PauseOption = None,
     holds: HoldsOption = None,
     lane: LaneOption = None,
+    against: AgainstOption = None,
+    fail_score_below: FailScoreBelowOption = None,
+    fail_above: FailAboveOption = None,
+    stop_early: StopEarlyOption = False,
     no_adapters: NoAdaptersOption = False,
     base_urls: BaseUrlsOption = False,
     receipt: ReceiptOption = None,
@@ -123,6 +141,8 @@ def run(
     A budget flag with no /PER is per run. A resumed run keeps its budget flags.
 
     The exit status is the command's, or 3 if that is 0 and a call was refused.
+
+    It is 1 if the run fails a threshold. With --stop-early, it is 0 if the run passes.
     """
     lane_flags = lane or []
     provider_flags = provider or []
@@ -140,6 +160,9 @@ def run(
     check_solved_at(solved_at)
     if advertise and not host:
         raise UserError("--advertise names the address of --host, which is not given")
+    check = parse_check(
+        settings, run_name, against, fail_above, fail_score_below, stop_early=stop_early
+    )
     flagged_providers = {flag.partition("=")[0].strip().lower() for flag in provider_flags}
     sweep = Sweep(
         name=run_name,
@@ -153,6 +176,7 @@ def run(
         catches=not base_urls,
         solved_at=solved_at,
         receipt_path=receipt,
+        check=check,
     )
     raise typer.Exit(run_loop(sweep.run()))
 

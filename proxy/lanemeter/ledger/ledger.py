@@ -27,7 +27,7 @@ from lanemeter.budgets.balances import Bucket
 from lanemeter.budgets.limits import Budget, CaseRecord, LimitKey, Pause
 from lanemeter.budgets.settlement import interrupt
 from lanemeter.calls import BATCH_API, HOUR_US, Call
-from lanemeter.cases import CaseReport
+from lanemeter.cases import CaseReport, RunCheck
 from lanemeter.ledger import tables
 from lanemeter.ledger.balances import all_arms_query, to_balances
 from lanemeter.ledger.database import (
@@ -64,6 +64,7 @@ _COPIED_TABLES = (
     tables.CASE_STARTS,
     tables.EXPECTED_CASES,
     tables.BATCH_FILES,
+    replace(tables.RUN_CHECKS, merge=tables.KEEP),
     replace(tables.HALTS, merge=tables.KEEP),
     replace(tables.HISTORIES, merge=tables.KEEP),
     replace(tables.RUN_COUNTS, merge=tables.LARGER),
@@ -172,6 +173,15 @@ class Ledger:
         if expected_cases is not None:
             commit.writes.append((tables.EXPECTED_CASES, [(run, expected_cases, now_us())]))
         await self._database.commit(commit)
+
+    async def record_check(self, run: str, check: RunCheck | None) -> None:
+        """Replace what a run is held to."""
+        if check is None:
+            await self._database.write("DELETE FROM run_checks WHERE run = $1", run)
+            return
+        thresholds = (check.fail_above, check.fail_score_below)
+        row = (run, check.against, *thresholds, int(check.may_stop_early), check.state)
+        await self._database.write(tables.RUN_CHECKS.upsert, *row)
 
     # Budgets
 

@@ -9,7 +9,7 @@ import msgspec
 from lanemeter.budgets.balances import Bucket
 from lanemeter.budgets.limits import Budget, LaneBalances, Pause
 from lanemeter.calls import call_id
-from lanemeter.cases import CaseKey, CaseReport, RunCounts, TrialScores
+from lanemeter.cases import CaseKey, CaseReport, RunCheck, RunCounts, TrialScores
 from lanemeter.ledger import tables
 from lanemeter.ledger.balances import (
     HAS_UNNAMED_ARM,
@@ -79,6 +79,7 @@ _RUNS_WITH_ERRORS = f"""
             AND started_us > ended_us AND started_us <= scored_us
     )
 """
+_RUNS_STOPPED_EARLY = "SELECT run FROM run_checks WHERE run = ANY($1) AND state = 'stopped_early'"
 # Word for word the condition of the index case_reports_of_trials.
 _MAY_BE_TRIAL = """COALESCE(alias, "case") LIKE '%#%'"""
 _SCORED = "case_reports WHERE run = ANY($1) AND score IS NOT NULL"
@@ -270,10 +271,11 @@ class LedgerReader(CallReader):
     def partial_runs(self, runs: Collection[str]) -> set[str]:
         """Return the runs whose score is partial for a reason that `stopped_cases` does not show.
 
-        Such a run is paused, or has a case that its harness never reached, that has no report
-        though others have, or that is `cut_short` by the harness's error.
+        Such a run is paused or was stopped early. Or it has a case that its harness never reached,
+        that has no report though others have, or that is `cut_short` by the harness's error.
         """
-        unfinished = {run for (run,) in self._database.fetch(_RUNS_WITH_ERRORS, list(runs))}
+        sql = f"{_RUNS_WITH_ERRORS} UNION {_RUNS_STOPPED_EARLY}"
+        unfinished = {run for (run,) in self._database.fetch(sql, list(runs))}
         dialect = self._database.dialect
         case_counts = _CASE_COUNTS.format(before_tab=dialect.before_tab.format("id_and_arm"))
         sql = f"WITH named (name) AS ({dialect.each_of.format('$1')}) {case_counts}"
@@ -316,6 +318,13 @@ class LedgerReader(CallReader):
         sql = "SELECT MAX(cases) FROM expected_cases WHERE run = $1"
         [(expected_cases,)] = self._database.fetch(sql, run)
         return RunCounts(expected_cases, bypassed=counts["bypassed"], rejected=counts["rejected"])
+
+    def check_of(self, run: str) -> RunCheck | None:
+        """Return what `run --against` held the run to, when it was last started."""
+        sql = f"{tables.RUN_CHECKS.select} WHERE run = $1"
+        for _, against, above, below, may_stop_early, state in self._database.fetch(sql, run):
+            return RunCheck(against, above, below, bool(may_stop_early), state)
+        return None
 
     def bypassed(self) -> dict[str, int]:
         """Return how many requests bypassed the proxy, for each run that has any."""

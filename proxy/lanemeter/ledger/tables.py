@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 
 from lanemeter.budgets.balances import Balance, Bucket, Per
 from lanemeter.calls import Call, Details, Usage
-from lanemeter.cases import CaseReport
+from lanemeter.cases import CaseReport, RunCheck
 from lanemeter.totals import OTHER_MODELS, Totals
 
 # How a column of a new row merges with that of the stored row that has the same key.
@@ -193,6 +193,7 @@ EXPECTED_CASES = Table(
     key=("run",),
     merge=LARGER,  # a harness that resumes may count only what it has left
 )
+RUN_CHECKS = Table("run_checks", ("run", *RunCheck.__struct_fields__), key=("run",))
 BATCH_FILES = Table(
     "batch_files",
     ("provider", "file_id", "note", "noted_us"),

@@ -122,6 +122,7 @@ class Case(Struct, gc=False):
 
     # `Cases.close` sets these.
     ending: Ending = "running"
+    has_ended: bool = False  # its harness has said so
     score: float | None = None
     scores: Mapping[str, float] = _NO_SCORES
     alias: str | None = None  # as in its report
@@ -498,6 +499,7 @@ def close_cases(ledger: LedgerReader, cases: Cases, selection: Selection) -> Non
 def _apply_report(case: Case, report: CaseReport, *, is_stopped: bool) -> bool:
     """Give a case its scores or its harness's error. Return whether the report is still current."""
     case.alias = report.alias
+    case.has_ended = report.ended is not None
     if is_stopped and not case.stops:
         return False  # the report is about an attempt that failed, and the case has called since
     if not is_stopped:

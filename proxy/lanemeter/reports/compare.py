@@ -1,16 +1,15 @@
 """`lanemeter compare`: two runs, two arms, or two values of a tag, in cost and score.
 
 A is the baseline. `sides` matches their cases by sample, and each interval takes a sample's trials
-as one observation. Against a threshold, whatever could flatter B counts against it.
+as one observation. `thresholds` says whether B passes, or `early_verdict` if it was stopped early.
 """
 
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from itertools import cycle, groupby
-from typing import Annotated, Generic, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Annotated, Generic, NamedTuple, TypedDict, TypeVar
 
 from rich.console import RenderableType
 
@@ -19,8 +18,9 @@ from lanemeter.cases import TrialScores, show_case
 from lanemeter.errors import UserError
 from lanemeter.money import show_usd
 from lanemeter.reports import terminal
-from lanemeter.reports.cases import HARNESS_ERROR, Case, cost_of_earlier_attempts
+from lanemeter.reports.cases import cost_of_earlier_attempts
 from lanemeter.reports.context import Context, known_run, select
+from lanemeter.reports.early_verdict import EarlyVerdict, early_verdict
 from lanemeter.reports.formatting import (
     MAX_LISTED,
     CostRecord,
@@ -52,11 +52,25 @@ from lanemeter.reports.options import (
     TableOrJson,
     check_solved_at,
     parse_name,
-    parse_percent,
 )
-from lanemeter.reports.scores import count_solved, mean_of, pass_k, score_label, show_coverage
-from lanemeter.reports.sides import Half, Match, SampleKey, read_run, read_tag_sides
+from lanemeter.reports.scores import (
+    change_in_score,
+    count_solved,
+    mean_of,
+    pass_k,
+    score_label,
+    show_coverage,
+)
+from lanemeter.reports.sides import Half, Match, Pair, SampleKey, read_run, read_tag_sides
 from lanemeter.reports.tally import Tally, total_of
+from lanemeter.reports.thresholds import (
+    FailAboveOption,
+    FailScoreBelowOption,
+    Thresholds,
+    find_failures,
+    parse_thresholds,
+    verdict_lines,
+)
 from lanemeter.text import plural, some_of
 
 T = TypeVar("T")
@@ -125,27 +139,6 @@ class ComparisonRecord(TypedDict):
     failures: list[str] | None
 
 
-class Pair(NamedTuple):
-    """One lane, or all of them, on both sides."""
-
-    a: Tally
-    b: Tally
-    interval: IntervalRecord | None = None  # for `change`
-
-    @property
-    def change(self) -> float | None:
-        """The change in known cost, as a share of A's. None if unknown costs hide its sign."""
-        before = self.a.cost
-        after = self.b.cost
-        if before.known is None or after.known is None or not self.b.calls:
-            return None
-        if not before.is_exact and not after.is_exact:
-            return None
-        if before.known:
-            return (after.known - before.known) / before.known
-        return math.inf if after.known else 0.0
-
-
 class Comparison(NamedTuple):
     """The record, and the tallies and cases from which the table and the page explain it."""
 
@@ -153,27 +146,12 @@ class Comparison(NamedTuple):
     match: Match
     lanes: dict[str, Pair]
     total: Pair
-
-
-class ScoreFloor(NamedTuple):
-    """The lowest that B may score: a mean, a change from A's, or a change as a share of A's."""
-
-    kind: Literal["mean", "change", "share"]
-    amount: float
-
-    def minimum(self, score_of_a: float) -> float:
-        if self.kind == "mean":
-            return self.amount
-        if self.kind == "change":
-            return score_of_a + self.amount
-        return score_of_a + self.amount * abs(score_of_a)
+    early: EarlyVerdict | None  # if B was stopped early, and its cases settle these thresholds
 
 
 class _Question(NamedTuple):
     score: str | None  # a named one, or the headline
     solved_at: float
-    max_rise: float | None
-    floor: ScoreFloor | None
 
 
 class _Scored(NamedTuple):
@@ -205,12 +183,8 @@ def compare(
     `arms` narrows two runs: to one arm in both, or to an arm in each.
     """
     check_solved_at(solved_at)
-    question = _Question(
-        score=None if score is None else parse_name("score", score),
-        solved_at=solved_at,
-        max_rise=None if fail_above is None else parse_percent("--fail-above", fail_above),
-        floor=None if fail_score_below is None else _parse_score_floor(fail_score_below),
-    )
+    score = None if score is None else parse_name("score", score)
+    thresholds = parse_thresholds(fail_above, fail_score_below, score)
     if tag is None and run is not None:
         raise UserError("--run goes with --tag; without it, A and B are the runs")
     if len(arms) > 2 or (arms and tag is not None):
@@ -230,7 +204,7 @@ def compare(
             by = "run" if tag is None else f"tag:{tag}"
             hint = f"`lanemeter report --by {by},lane` lists what there is."
             raise UserError(f"no calls match {side.name!r}. {hint}")
-    return _compare_match(Match(*sides), question)
+    return compare_match(Match(*sides), thresholds, solved_at)
 
 
 def command(
@@ -249,17 +223,8 @@ def command(
         str | None, Option("NAME", "Compare this named score, in place of the headline.")
     ] = None,
     solved_at: SolvedAtOption = SOLVED_AT,
-    fail_above: Annotated[
-        str | None, Option("PERCENT", "Exit 1 if a lane's cost rose by more, or is unknown.")
-    ] = None,
-    fail_score_below: Annotated[
-        str | None,
-        Option(
-            "SCORE",
-            "Exit 1 if B's mean score is lower: 0.8, or a change from A's, "
-            "such as -0.02, -5% or 0.",
-        ),
-    ] = None,
+    fail_above: FailAboveOption = None,
+    fail_score_below: FailScoreBelowOption = None,
     form: TableOrJson = "table",
 ) -> int:
     """Compare two runs, arms or values of a tag, in cost and score, on the samples of both."""
@@ -286,7 +251,8 @@ def command(
 # The record
 
 
-def _compare_match(match: Match, question: _Question) -> Comparison:
+def compare_match(match: Match, thresholds: Thresholds, solved_at: float) -> Comparison:
+    question = _Question(thresholds.score, solved_at)
     a, b = match.halves
     if not match.trials and (a.side.cases.by_key or b.side.cases.by_key):
         raise UserError(f"{a.name} and {b.name} have no case to compare: {_why_none(match)}.")
@@ -296,6 +262,15 @@ def _compare_match(match: Match, question: _Question) -> Comparison:
         {"arm": arm or None, "score": _score_change(list(own), question)}
         for arm, own in groupby(sorted(scored, key=_arm_of), _arm_of)
     ]
+    early = None
+    if b.side.stopped_early and not match.shares_cases:
+        early = early_verdict(match, thresholds)
+    failures = None
+    if early:
+        failures = early.failures
+    elif thresholds.are_given:
+        means = {arm["arm"] or "": (arm["score"]["a"], arm["score"]["b"]) for arm in arms}
+        failures = find_failures(match, lanes, means, thresholds)
 
     has_several_arms = len({key.arm for key in match.trials}) > 1
 
@@ -327,9 +302,11 @@ def _compare_match(match: Match, question: _Question) -> Comparison:
         "arms": arms if has_several_arms else [],
         "moved": _moved(scored),
         "notes": [*_cost_notes(match, total, lanes), *_score_notes(match, arms)],
-        "failures": _failures(match, lanes, arms, question),
+        "failures": failures,
     }
-    return Comparison(record, match, lanes, total)
+    if early:
+        record["notes"].append(early.note(b.name))
+    return Comparison(record, match, lanes, total, early)
 
 
 def _why_none(match: Match) -> str:
@@ -402,14 +379,10 @@ def _score_change(scored: Sequence[_Scored], question: _Question) -> ScoreChange
         "b": mean_of(after),
         "samples": len(scored),
         "cases": sum(min(len(each.a), len(each.b), each.trials) for each in scored),
-        "change": _difference(mean_of(before), mean_of(after)),
+        "change": change_in_score(mean_of(before), mean_of(after)),
         "change_interval": score_interval(before, after),
         "pass_k": {k: {"a": pass_a[k], "b": pass_b[k]} for k in pass_a if k in pass_b},
     }
-
-
-def _difference(before: float, after: float) -> float:
-    return round(after - before, 12)  # or 0.7 - 0.8 is below -0.1
 
 
 def _count_solved(match: Match, half: Half, question: _Question) -> float:
@@ -429,7 +402,7 @@ def _moved(scored: Iterable[_Scored]) -> list[MovedRecord]:
     for key, trials_a, trials_b, _ in scored:
         a = mean_of(trials_a)
         b = mean_of(trials_b)
-        if change := _difference(a, b):
+        if change := change_in_score(a, b):
             arm = key.arm or None
             moved.append({"sample": key.sample, "arm": arm, "a": a, "b": b, "change": change})
     return sorted(moved, key=lambda each: (-abs(each["change"]), each["change"]))
@@ -496,115 +469,6 @@ def _score_notes(match: Match, arms: Sequence[ArmChangeRecord]) -> Iterator[str]
         yield "Scores are not compared: a case has calls on both sides, and only one score."
 
 
-# Thresholds
-
-
-def _failures(
-    match: Match, lanes: Mapping[str, Pair], arms: Sequence[ArmChangeRecord], question: _Question
-) -> list[str] | None:
-    if question.max_rise is None and question.floor is None:
-        return None
-    failures = []
-    if _b_was_cut_short(match):
-        failures.append(f"{match.b.name} was cut short, so its full cost is unknown.")
-    if match.by_arm and (missing := sorted(match.a.side.arms - match.b.side.arms)):
-        arms_of_a = some_of([show_arm(arm) for arm in missing])
-        failures.append(f"{match.b.name} lacks {arms_of_a}. To judge one arm, add --arm.")
-    if question.max_rise is not None:
-        failures += _cost_failures(match, lanes, question.max_rise)
-    if question.floor is not None:
-        failures += _score_failures(match, arms, question.score, question.floor)
-    return failures
-
-
-def _parse_score_floor(text: str) -> ScoreFloor:
-    found = re.fullmatch(r"([+-]?)(\d+\.?\d*|\.\d+) *(%?)", text.strip().replace("−", "-"))
-    if found and math.isfinite(float(found[2])):
-        sign, digits, percent = found.groups()
-        amount = float(sign + digits)
-        if not percent:
-            return ScoreFloor("change" if sign or not amount else "mean", amount)
-        if sign or not amount:
-            return ScoreFloor("share", amount / 100)
-    raise UserError(
-        "--fail-score-below: expected a mean score (0.8), or a change from A's with its sign "
-        f"(-0.02, -5%, or 0 for no drop), got {text!r}"
-    )
-
-
-def _b_was_cut_short(match: Match) -> bool:
-    """Return whether B lost work. A case that fails by itself, as often as in A, does not count."""
-    a, b = match.halves
-    if total_of(b.side.cases.without_case.values()).refused:
-        return True
-    if not b.side.score_is_complete and a.all.keys() - b.all.keys():
-        return True  # it may never have reached those
-    in_a = a.cut_short(b)
-    return any(
-        len({case.trial for case in cases}) > len(in_a.get(key, ()))
-        or not all(map(_failed_by_itself, cases))
-        for key, cases in b.cut_short(a).items()
-    )
-
-
-def _failed_by_itself(case: Case) -> bool:
-    """Return whether no budget or outage ended the case, as when its prompt is too long."""
-    if case.was_interrupted or case.ending not in ("cut_short", "not_judged"):
-        return False
-    return all(stop.reason in ("failed", HARNESS_ERROR) for stop in case.stops)
-
-
-def _cost_failures(match: Match, lanes: Mapping[str, Pair], max_rise: float) -> Iterator[str]:
-    a, b = match.halves
-    if b.side.bypassed:
-        yield f"some of {b.name}'s calls bypassed the proxy, so its full cost is unknown."
-    for lane, pair in lanes.items():
-        has_risen = pair.b.known_nanousd > pair.a.known_nanousd
-        if pair.b.unknown:
-            yield f"{lane}: {b.name} has {plural(pair.b.unknown, 'call')} of unknown cost."
-        elif pair.a.calls and not pair.b.calls:
-            yield f"{lane}: no calls seen in {b.name}; they may have bypassed the proxy."
-        elif _served(match, a, lane) and not _served(match, b, lane):
-            yield f"{lane}: every call failed in {b.name}."
-        elif has_risen and (pair.change is None or pair.change > max_rise):
-            rose = "may have risen" if pair.a.unknown else "rose"
-            yield f"{lane}: the cost {rose} by more than {max_rise * 100:g}%."
-
-
-def _served(match: Match, half: Half, lane: str) -> bool:
-    """Return whether any call succeeded. A rounded mean can show as many failures as calls."""
-    parts = [case.last_attempt.get(lane) for case in half.compared(match.trials)]
-    parts.append(half.side.cases.without_case.get(lane))
-    return any(part.calls > part.failed for part in parts if part is not None)
-
-
-def _score_failures(
-    match: Match, arms: Sequence[ArmChangeRecord], name: str | None, floor: ScoreFloor
-) -> list[str]:
-    """Judge each arm by itself, so that one's gain cannot hide another's loss."""
-    if not arms:
-        return ["no compared case has a score of its own on both sides."]
-    a, b = match.halves
-    failures = []
-    for arm in arms:
-        score = arm["score"]
-        minimum = floor.minimum(score["a"])
-        if _difference(minimum, score["b"]) < 0:
-            who = show_case(b.name, arm["arm"] or "")
-            failures.append(f"{who} scores {score['b']:.6g}, which is below {minimum:.6g}.")
-    unscored = [
-        case
-        for key in match.trials
-        if len(a.scores(key, name)) == len(a.uninterrupted[key]) or not b.scores(key, name)
-        for case in b.uninterrupted[key]
-        if case.score_named(name) is None and a.scores(key, name)
-    ]
-    if unscored and not failures:
-        cases = plural(len(unscored), "case")
-        return [f"{b.name} has no score for {cases}, such as {unscored[0].label}."]
-    return failures
-
-
 # The table, whose cells the page uses too
 
 
@@ -615,18 +479,18 @@ def _parts(comparison: Comparison) -> list[RenderableType]:
         heading += f", on {show_coverage(record['samples'], record['cases'])}"
     return terminal.paragraphs(
         [heading],
-        [_table(comparison)],
+        [comparison_table(comparison)],
         _moved_parts(record["moved"]),
         [*conclusion(record), *record["notes"]],
-        _verdict(record["failures"]),
+        verdict_lines(record["failures"]),
     )
 
 
-def _table(comparison: Comparison) -> RenderableType:
+def comparison_table(comparison: Comparison, *, with_factors: bool = True) -> RenderableType:
     rows = []
     for lane, pair in comparison.lanes.items():
         rows.append([lane, *cost_cells(pair)])
-        rows += factor_rows(pair)
+        rows += factor_rows(pair) if with_factors else []
     first_total = len(rows)
     rows.append(["Total", *cost_cells(comparison.total)])
     rows += per_solved_rows(comparison.record)
@@ -718,7 +582,7 @@ def score_cells(score: ScoreChangeRecord) -> list[str]:
 
 
 def change_cells(a: float, b: float) -> list[str]:
-    return [show_score(a), show_score(b), _signed_score(_difference(a, b))]
+    return [show_score(a), show_score(b), _signed_score(change_in_score(a, b))]
 
 
 def factor_rows(pair: Pair) -> Iterator[list[str]]:
@@ -784,11 +648,3 @@ def conclusion(record: ComparisonRecord) -> list[str]:
     if excludes_zero(score):
         of_score = "it scores lower" if score["high"] < 0 else "it scores higher"
     return [f"{of_cost}; {of_score}."]
-
-
-def _verdict(failures: list[str] | None) -> list[RenderableType]:
-    if failures is None:
-        return []
-    if not failures:
-        return [terminal.text("Passes.", "bold green")]
-    return [terminal.text(f"Fails: {failure}", "bold red") for failure in failures]

@@ -14,7 +14,7 @@ from rich.padding import Padding
 
 from lanemeter.budgets.limits import BudgetStatus, Pause, fullest
 from lanemeter.calls import UNTAGGED
-from lanemeter.cases import Ending, RunCounts
+from lanemeter.cases import STOPPED_EARLY, Ending, RunCounts
 from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.selection import Selection
 from lanemeter.money import Unit, show_usd
@@ -81,6 +81,7 @@ from lanemeter.reports.totals import (
     undelivered_notes,
 )
 from lanemeter.reports.untagged import untagged_notes
+from lanemeter.reports.verdict import Verdict, VerdictRecord, read_verdict, verdict_parts
 from lanemeter.text import plural, some_of
 
 _STATISTICS = ("Mean", "Median", "p90", "Max")
@@ -178,6 +179,7 @@ class ReceiptRecord(TypedDict):
     open_batches: list[str]
     bypassed: dict[str, int]
     rejected: dict[str, int]
+    verdict: VerdictRecord | None  # of a `run --against`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +196,7 @@ class Receipt:
     shared_budgets: Sequence[BudgetStatus]  # with other runs, as of this run's last call
     pauses: Sequence[Pause]
     ledger: str  # the ledger's name
+    verdict: Verdict | None
 
     @property
     def run(self) -> str:
@@ -214,6 +217,10 @@ class Receipt:
     def remaining(self) -> Remaining:
         unseen = self.all_cases - len(self.overview.cases) - self.scored_without_calls
         return remaining_of(self.overview, unseen)
+
+    @property
+    def has_early_verdict(self) -> bool:
+        return self.verdict is not None and self.verdict.record["confidence"] is not None
 
     @property
     def is_partial(self) -> bool:
@@ -262,8 +269,11 @@ def read_receipt(
     later_us = now_us() + max((budget.quiet_us for budget in own), default=0)
     statuses = fullest(ledger.balances.statuses(own, later_us, run=run))
 
+    verdict = read_verdict(context, run, overview, solved_at)
+    record = _receipt_record(run, overview, scores, arms, money.record, statuses, counts)
+    record["verdict"] = verdict.record if verdict else None
     return Receipt(
-        record=_receipt_record(run, overview, scores, arms, money.record, statuses, counts),
+        record=record,
         overview=overview,
         money=money,
         scores=scores,
@@ -273,6 +283,7 @@ def read_receipt(
         shared_budgets=shared_statuses(ledger, budgets, last_us or now_us()),
         pauses=read_pauses(ledger, run),
         ledger=ledger.name,
+        verdict=verdict,
     )
 
 
@@ -287,7 +298,9 @@ def command(
     if form == "json":
         terminal.print_json(receipt.record)
     else:
-        terminal.show(*receipt_parts(receipt), *rejected_notes(receipt.record["rejected"]))
+        rejected = rejected_notes(receipt.record["rejected"])
+        verdict = verdict_parts(receipt.verdict) if receipt.verdict else ()
+        terminal.show(*terminal.paragraphs([*receipt_parts(receipt), *rejected], verdict))
 
 
 # The record
@@ -334,6 +347,7 @@ def _receipt_record(
         "open_batches": overview.open_batches,
         "bypassed": counts.bypassed,
         "rejected": counts.rejected,
+        "verdict": None,
     }
 
 
@@ -587,7 +601,8 @@ def _cases(receipt: Receipt, max_names: int) -> Iterator[RenderableType]:
     by_cause: dict[tuple[Ending, str], list[Case]] = defaultdict(list)
     for ending in _ENDING_LABELS:
         for case in endings[ending]:
-            by_cause[ending, why_stopped(case.stops)].append(case)
+            if not any(stop.reason == STOPPED_EARLY for stop in case.stops):
+                by_cause[ending, why_stopped(case.stops)].append(case)
     names_left = max_names
     for (ending, cause), own in by_cause.items():
         if names_left > 0:
@@ -612,7 +627,7 @@ def _named(ending: Ending, cause: str, cases: list[Case]) -> Iterator[Renderable
 def _how_to_finish(receipt: Receipt, resume: ResumeCommand | None) -> Iterator[Note]:
     """Yield what is left of a partial sweep, the top-ups that it needs, and how to resume it."""
     remaining = receipt.remaining
-    if remaining.cases:
+    if remaining.cases and not receipt.has_early_verdict:  # which says what that saved
         yield Note(_bought_and_left(receipt, remaining))
     if resume and not resume.skips_finished and remaining.cases < receipt.all_cases:
         remaining = replace(remaining, cases=receipt.all_cases)
@@ -623,7 +638,9 @@ def _how_to_finish(receipt: Receipt, resume: ResumeCommand | None) -> Iterator[N
     if remaining.cases:
         raising += f" to cover {plural(remaining.cases, 'case')}"
     if resume:
-        words = f"To go on, {raising}, and resume:" if commands else "To go on:"
+        words = "To finish the sweep all the same:" if receipt.has_early_verdict else "To go on:"
+        if commands:
+            words = f"To go on, {raising}, and resume:"
         yield Note(words, "\n".join([*commands, resume.line]))
         if HIDDEN in resume.line:
             yield Note(f"Put back each {HIDDEN} word. It may hold a secret.")

@@ -134,6 +134,10 @@ def _mean(counts: Mapping[float, int]) -> float:
     return float(f"{mean:.15g}")  # which undoes the rounding of those divisions
 
 
+def change_in_score(before: float, after: float) -> float:
+    return round(after - before, 12)  # or 0.7 - 0.8 is below -0.1
+
+
 def is_solved(score: float, solved_at: float) -> bool:
     return score >= solved_at
 

@@ -3,6 +3,7 @@
 Cases are matched by sample. Where a side has several arms, they are matched by arm too.
 """
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -19,6 +20,7 @@ from lanemeter.ledger.selection import CallRow, Selection
 from lanemeter.reports.cases import Case, Cases, close_cases
 from lanemeter.reports.context import Context, Observer
 from lanemeter.reports.formatting import show_arm
+from lanemeter.reports.intervals import IntervalRecord
 from lanemeter.reports.scores import read_scores, whole_arms
 from lanemeter.reports.tally import TOKEN_FIELDS, Tally
 from lanemeter.text import some_of
@@ -32,6 +34,9 @@ class Side:
         self.cases = Cases()
         self.bypassed = 0  # requests in its runs
         self.score_is_complete = True  # in each of its runs
+        self.may_lack_cases = False  # its score is partial, or its command may have died midway
+        self.stopped_early = False
+        self.expected_cases: int | None = None  # in all arms, if its harness has counted them
         self._models: set[tuple[str, str, str]] = set()  # with their arms and lanes
         self._runs: set[str | None] = set()
 
@@ -58,6 +63,13 @@ class Side:
         for run, scores in read_scores(ledger, runs).items():
             if not scores.is_complete and not whole_arms(ledger, run).issuperset(self.arms or [""]):
                 self.score_is_complete = False
+        self.may_lack_cases = not self.score_is_complete
+        if len(runs) == 1:
+            self.expected_cases = ledger.run_counts(runs[0]).expected_cases
+            check = ledger.check_of(runs[0])
+            state = check.state if check else "ended"
+            self.stopped_early = state == "stopped_early"
+            self.may_lack_cases |= state != "ended" and self.expected_cases is None
         bypassed = ledger.bypassed()
         self.bypassed = sum(bypassed.get(run or "", 0) for run in self._runs)
 
@@ -163,6 +175,27 @@ class SampleKey(NamedTuple):
     arm: str  # "" unless cases are matched by arm
 
 
+class Pair(NamedTuple):
+    """One lane, or all of them, on both sides."""
+
+    a: Tally
+    b: Tally
+    interval: IntervalRecord | None = None  # for `change`
+
+    @property
+    def change(self) -> float | None:
+        """The change in known cost, as a share of A's. None if unknown costs hide its sign."""
+        before = self.a.cost
+        after = self.b.cost
+        if before.known is None or after.known is None or not self.b.calls:
+            return None
+        if not before.is_exact and not after.is_exact:
+            return None
+        if before.known:
+            return (after.known - before.known) / before.known
+        return math.inf if after.known else 0.0
+
+
 class Half:
     """One side's part of a match."""
 
@@ -224,6 +257,12 @@ class Match:
     def left_out(self) -> int:
         """How many samples that either side has are not compared."""
         return len({key.sample for half in self.halves for key in half.all}) - self.samples
+
+    @property
+    def unseen_cases(self) -> int:
+        """How many cases B has not reached. If its harness counted none, it has as many as A."""
+        all_cases = self.b.side.expected_cases or len(self.a.side.trials)
+        return max(0, all_cases - len(self.b.side.trials))
 
     @property
     def shares_cases(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Annotated, Literal, NamedTuple, NotRequired, TypedDict, TypeV
 from rich.table import Table
 
 from lanemeter.calls import BATCH_API, DAY_US, STANDARD_LANES, Call, lane_order, to_datetime
+from lanemeter.cases import STOPPED_EARLY
 from lanemeter.errors import UserError
 from lanemeter.ledger.selection import CallSum, Selection
 from lanemeter.money import show_usd
@@ -58,6 +59,7 @@ BUDGET_EXCEEDED = "budget_exceeded"
 _REFUSAL_REASONS = MappingProxyType(
     {
         BUDGET_EXCEEDED: "it had too little left",
+        STOPPED_EARLY: "the run was stopped early",
         "unmeterable_route": "that route spends where the proxy cannot meter it",
         "wait_timeout": "the wait passed max_wait_seconds",
         "client_left": "the client gave up waiting",

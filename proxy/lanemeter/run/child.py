@@ -16,7 +16,7 @@ from lanemeter.text import printable
 
 _NOT_FOUND_STATUS = 127
 _NOT_EXECUTABLE_STATUS = 126
-_SIGNALLED_STATUS = 128
+SIGNALLED_STATUS = 128
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _FOR_THE_COMMANDS_OWN_USE = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -74,7 +74,7 @@ class Child:
         if status >= 0:
             return status
         log.error("a signal ended the command: %s", signal.strsignal(-status))
-        return _SIGNALLED_STATUS - status
+        return SIGNALLED_STATUS - status
 
     def _pass_on(self, number: int, on_stop: Callable[[], None]) -> None:
         if number not in _FOR_THE_COMMANDS_OWN_USE:

@@ -16,9 +16,13 @@ from lanemeter.calls import UNTAGGED
 from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.selection import Selection
 from lanemeter.reports.receipt import HIDDEN, ResumeCommand, rejected_notes
+from lanemeter.reports.verdict import Verdict
+from lanemeter.run.child import SIGNALLED_STATUS
 from lanemeter.state import HarnessResume
 from lanemeter.text import plural, printable
 
+FAILS_STATUS = 1
+NOTHING_COMPARED_STATUS = 2
 REFUSED_STATUS = 3
 _NEVER_STARTED_STATUSES = (126, 127)
 _FIXES = MappingProxyType(
@@ -59,6 +63,8 @@ class Invocation:
     arrived: Counter[str] = field(default_factory=Counter)  # by lane
     refused: int = 0
     calls_of_others: int = 0
+    verdict: Verdict | None = None  # under --against
+    may_stop_early: bool = False
 
     def count_calls(self, ledger: LedgerReader, run: str) -> None:
         for call_sum in ledger.sums(Selection(run=run), by=("process",)):
@@ -71,9 +77,24 @@ class Invocation:
 
     @property
     def exit_status(self) -> int:
-        if self.status == 0 and (self.refused or self.rejected):
+        if self.is_decided_by_verdict:
+            assert self.verdict
+            return 0 if self.verdict.record["passes"] else FAILS_STATUS
+        if self.status:
+            return self.status
+        if self.refused or self.rejected:
             return REFUSED_STATUS
-        return self.status
+        if self.verdict and not self.verdict.record["passes"]:
+            return FAILS_STATUS if self.verdict.comparison else NOTHING_COMPARED_STATUS
+        return 0
+
+    @property
+    def is_decided_by_verdict(self) -> bool:
+        """Whether the command's own status is set aside. It is not if a signal ended it."""
+        passes = self.verdict.record["passes"] if self.verdict else None
+        if passes is None or self.status > SIGNALLED_STATUS:
+            return False
+        return self.may_stop_early or not passes
 
     def warnings(self) -> Iterator[str]:
         for code, count in self.rejected.items():
@@ -94,10 +115,14 @@ class Invocation:
                 "Try --base-urls, or give it {agent}, {judge} or {synthetic_user} as a base URL."
             )
 
-    def verdict(self) -> Iterator[str]:
+    def closing_notes(self) -> Iterator[str]:
         if self.calls_of_others:
             calls = plural(self.calls_of_others, "call")
             yield f"The figures include {calls} that other commands made in this run."
+        if self.is_decided_by_verdict:
+            if self.status:
+                yield f"The exit status is the verdict's. The command's own was {self.status}."
+            return
         refused = self.refused + self.rejected.total()
         incomplete = f"{plural(refused, 'call')} refused, so the scores may be incomplete"
         if self.status:

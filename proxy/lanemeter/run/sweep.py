@@ -12,14 +12,17 @@ from pathlib import Path
 import msgspec
 from rich.console import RenderableType
 
+from lanemeter.cases import RunCheck
 from lanemeter.config.settings import Config
 from lanemeter.errors import UserError
 from lanemeter.proxy import RunningProxy, running_proxy
 from lanemeter.reports import terminal
 from lanemeter.reports.context import Context, collect_garbage_rarely
 from lanemeter.reports.receipt import ResumeCommand, read_receipt, receipt_parts
+from lanemeter.reports.verdict import verdict_parts
 from lanemeter.run.base_urls import BaseUrls, fill_placeholders
 from lanemeter.run.catching import Catching, start_catching
+from lanemeter.run.check import STOP_EARLY_VARIABLE, record_ending, watching
 from lanemeter.run.child import Child
 from lanemeter.run.environment import (
     catching_variables,
@@ -52,6 +55,7 @@ class Sweep:
     catches: bool  # otherwise every provider's base-URL variables are set
     solved_at: float
     receipt_path: Path | None
+    check: RunCheck | None
 
     async def run(self) -> int:
         """Run the command, print its receipt, and return the exit status."""
@@ -80,7 +84,8 @@ class Sweep:
                 ):
                     environment |= hook_variables(config.hooks, Path(marks))
                     command = fill_placeholders(self.command, placeholders)
-                    status = await child.run(command, environment, stop=proxy.failed)
+                    async with watching(proxy, self.name, self.check):
+                        status = await child.run(command, environment, stop=proxy.failed)
                     unused = unused_hooks(config.hooks, Path(marks))
                 await _wind_down(proxy, child, config.shutdown_seconds)
                 invocation = Invocation(
@@ -90,6 +95,7 @@ class Sweep:
                     rejected=proxy.state.rejected,
                     has_bypassed=bool(catching.bypasses.hosts),
                     unused_hooks=unused,
+                    may_stop_early=self._may_stop_early,
                 )
                 try:
                     await self._print_receipt(proxy, invocation)
@@ -99,6 +105,10 @@ class Sweep:
         if proxy.failed.is_set():
             return _OWN_FAILURE_STATUS
         return invocation.exit_status
+
+    @property
+    def _may_stop_early(self) -> bool:
+        return self.check is not None and self.check.may_stop_early
 
     def _announce(self, proxy: RunningProxy) -> None:
         budgets = plural(len(proxy.budgets), "budget")
@@ -124,6 +134,8 @@ class Sweep:
         """Yield the command's environment. The files that it names last as long as the block."""
         url = placeholders["url"]
         environment = {**os.environ, "LANEMETER_URL": url, "LANEMETER_RUN": self.name}
+        if self._may_stop_early:
+            environment[STOP_EARLY_VARIABLE] = "1"
         environment |= self.base_urls.variables(config, url, for_all=not self.catches)
         for lane in config.lane_names:
             environment[f"LANEMETER_{lane.upper()}_URL"] = placeholders[lane]
@@ -144,13 +156,19 @@ class Sweep:
         collect_garbage_rarely()
         context = Context(proxy.ledger.reader, self.config)
         context.prices = proxy.prices  # those that the calls were booked at
+        if self.check:
+            await record_ending(proxy, context, self.name, self.check, invocation.status)
         await asyncio.to_thread(invocation.count_calls, context.ledger, self.name)
         receipt = await asyncio.to_thread(
             read_receipt, context, self.name, solved_at=self.solved_at, may_be_empty=True
         )
+        invocation.verdict = receipt.verdict
         warnings = list(invocation.warnings())
         alerts = [terminal.text(warning, "yellow") for warning in warnings]
-        _say("", *receipt_parts(receipt, self._resume(proxy)), *alerts, *invocation.verdict())
+        parts = [*receipt_parts(receipt, self._resume(proxy)), *alerts]
+        if receipt.verdict:
+            parts += ["", *verdict_parts(receipt.verdict, proxy.state.shuffle)]
+        _say("", *parts, *invocation.closing_notes())
         additions = {
             "exit_status": invocation.exit_status,
             "rejected": dict(invocation.rejected),
@@ -161,6 +179,8 @@ class Sweep:
     def _resume(self, proxy: RunningProxy) -> ResumeCommand:
         # As they were typed, since the configuration does not know which parts came from flags.
         options = sys.argv[sys.argv.index("run") + 1 : -len(self.command)]
+        if proxy.state.stopped_early:
+            options = [word for word in options if word != "--stop-early"]
         harness = proxy.state.resume
         placeholders = dict.fromkeys(("url", *self.config.lane_names), "")
         has_urls = fill_placeholders(self.command, placeholders) != list(self.command)

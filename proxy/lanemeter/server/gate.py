@@ -163,6 +163,12 @@ class Gate:
         self._scheduler.stop_pausing()
         self._has_work.set()
 
+    def stop_starting_cases(self) -> None:
+        """Refuse the first call of each new case, whether it waits now or comes later."""
+        self._state.stopped_early = True
+        self._due.update(self._queues.tickets)
+        self._has_work.set()
+
     def stop_admitting(self) -> None:
         """Refuse the calls that wait, and all that come."""
         self._is_closing = True
@@ -195,6 +201,8 @@ class Gate:
     async def commit_round(self) -> bool:
         """Read, judge and commit one round. Return whether there is more to do at once."""
         admission = AdmissionRound(self._scheduler, self._monotonic(), self._clock())
+        # Only between rounds, since it changes what a round has to read.
+        self._scheduler.starts_cases = not self._state.stopped_early
         due = self._take_due()
         settlements = self._settlements[:ROUND_SIZE]
         ended = [settlement.call for settlement in settlements]
@@ -397,6 +405,9 @@ class SnapshotCache:
         if self._rules.budgets:
             for call in calls:
                 buckets |= self._rules.buckets(call, now_us)
+        if not scheduler.starts_cases:
+            for ticket in tickets:
+                buckets.update((ticket.case, *ticket.outer_buckets))
         paces = scheduler.pacer.covering({call.lane for call in calls})
         informative = [call for call in ended if self._may_change_history(call)]
         query = SnapshotQuery(

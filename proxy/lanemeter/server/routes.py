@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from lanemeter.apis.registry import INFERENCE_PATHS
 from lanemeter.budgets.balances import Bucket
+from lanemeter.budgets.messages import STOPPED_HEADER
 from lanemeter.cases import CaseReport, Ended, implied_arm
 from lanemeter.config.settings import Key
 from lanemeter.errors import UserError
@@ -63,6 +64,7 @@ class _RunBody(Struct, forbid_unknown_fields=True):
     cases: Count | None = None
     bypassed: Annotated[dict[str, Count], Meta(max_length=1000)] = {}
     resume: HarnessResume | None = None
+    shuffle: Annotated[str, Meta(max_length=200)] | None = None
 
 
 def is_own_route(path: str) -> bool:
@@ -150,7 +152,8 @@ class OwnRoutes:
             await self._record_case(document, target.pairs.get("run"), key, by_client=by_client)
         else:
             await self._record_run(document, target.pairs.get("run"), key)
-        return web.Response(status=204)
+        headers = {STOPPED_HEADER: "1"} if self.state.stopped_early else {}
+        return web.Response(status=204, headers=headers)
 
     async def _record_case(
         self, document: bytes, run_in_path: str | None, key: Key | None, *, by_client: bool
@@ -176,6 +179,7 @@ class OwnRoutes:
         )
         reports = [report] if report.arm else await self._in_arms(report, by_client=by_client)
         await self.ledger.record_cases(reports)
+        self.state.has_new_report.set()
         for each in reports if report.ended else ():
             self.gate.note_ending(Bucket("case", each.run, each.case, arm=each.arm))
 
@@ -204,6 +208,8 @@ class OwnRoutes:
         run = self._named_run(posted.run or run_in_path, key)
         if posted.resume and self.run:
             self.state.resume = posted.resume
+        if posted.shuffle is not None:
+            self.state.shuffle = posted.shuffle
         bypassed = {case_name(host): calls for host, calls in posted.bypassed.items()}
         if self.count_bypasses:
             await self.count_bypasses(bypassed)

@@ -10,12 +10,12 @@ from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.selection import Selection
 from lanemeter.reports import compare
 from lanemeter.reports.cases import Case
-from lanemeter.reports.compare import Comparison, MovedRecord, Pair
+from lanemeter.reports.compare import Comparison, MovedRecord
 from lanemeter.reports.context import Context, UnknownRun
 from lanemeter.reports.formatting import show_arm
 from lanemeter.reports.intervals import IntervalRecord, excludes_zero
 from lanemeter.reports.runs import newest_runs
-from lanemeter.reports.sides import Match, SampleKey
+from lanemeter.reports.sides import Match, Pair, SampleKey
 from lanemeter.web.plots import LaneColours
 from lanemeter.web.rendering import (
     MAX_ARMS,

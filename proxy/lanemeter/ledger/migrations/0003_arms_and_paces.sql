@@ -109,3 +109,13 @@ CREATE TABLE named_scores (
     scored_us BIGINT NOT NULL,
     PRIMARY KEY (run, "case", arm, name)
 ) {clustered};
+
+-- What `run --against` holds each run to.
+CREATE TABLE run_checks (
+    run TEXT PRIMARY KEY,
+    against TEXT NOT NULL,
+    fail_above TEXT,
+    fail_score_below TEXT,
+    may_stop_early INTEGER NOT NULL,
+    state TEXT NOT NULL
+) {clustered};
