@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-BENCHMARKS ?= overhead catching sweeps waiters postgres reports page client simulations whole_cases
+BENCHMARKS ?= overhead catching sweeps waiters postgres reports page client simulations whole_cases stopping
 
 .PHONY: serve demo test test-slow test-optin lint bench dashboards dev bytecode
 

@@ -5,7 +5,7 @@ A case's later calls cost up to four times its first, as its context grows.
 
     python -m benchmarks.whole_cases [--sweeps FILE]
 
-FILE is a CSV with the columns sweep, cost_usd, calls and solved. Without it, the cases are made up.
+FILE is a CSV with the columns sweep, case, cost_usd, calls and solved. Without it, the cases are made up.
 """
 
 import argparse
@@ -147,12 +147,13 @@ def made_up(shape: Shape, seed: int = 0) -> list[Task]:
     return [Task(round(size * NANO), math.ceil(30 * size**0.7), random.random() < 1 / (1 + size)) for size in sizes]
 
 
-def read_sweeps(path: Path) -> dict[str, list[Task]]:
-    sweeps = defaultdict(list)
+def read_sweeps(path: Path) -> dict[str, dict[str, Task]]:
+    """Return the tasks by sweep and case."""
+    sweeps = defaultdict(dict)
     with path.open(encoding="utf-8-sig") as file:
         for row in csv.DictReader(file):
             task = Task(round(float(row["cost_usd"]) * NANO), max(1, int(row["calls"])), float(row["solved"]))
-            sweeps[row["sweep"]].append(task)
+            sweeps[row["sweep"]][row["case"]] = task
     return sweeps
 
 
@@ -202,7 +203,7 @@ def main() -> None:
     names = list(sweeps := read_sweeps(options.sweeps))
     # The constants in budgets/whole_cases.py were chosen on the first half only.
     for title, half in (("Held out", names[1::2]), ("Tuned on", names[::2])):
-        print_table(f"{title}: {', '.join(half)}", [sweeps[name] for name in half], orders)
+        print_table(f"{title}: {', '.join(half)}", [list(sweeps[name].values()) for name in half], orders)
 
 
 if __name__ == "__main__":
