@@ -25,6 +25,7 @@ from lanemeter.server.lease import Lease, LedgerHealth
 from lanemeter.server.listener import Listener
 from lanemeter.server.process import raise_file_limit, return_freed_memory, tune_garbage_collector
 from lanemeter.server.routes import OwnRoutes
+from lanemeter.server.serve_budgets import ServeBudgets
 from lanemeter.server.tagging import Tagger
 from lanemeter.server.upstream import Router
 from lanemeter.state import ProxyState
@@ -51,6 +52,7 @@ class RunningProxy:
     access: Access
     router: Router
     gate: Gate
+    lease: Lease
     dispatcher: Dispatcher
     workers: WorkerPool
     failed: asyncio.Event = field(default_factory=asyncio.Event)  # set when a background task dies
@@ -66,10 +68,9 @@ class RunningProxy:
                 while self.state.unsettled:  # noqa: ASYNC110 - the gate keeps a count, not an event
                     await asyncio.sleep(0.01)
         self._drained = True
-        if any(budget.pauses for budget in self.budgets):
-            # Clear our pauses now, because a receipt comes sooner than the next heartbeat.
-            with suppress(LedgerError):
-                await self.ledger.announce_pauses(self.process, ())
+        # Clear our pauses now, because a receipt comes sooner than the next heartbeat.
+        with suppress(LedgerError):
+            await self.lease.announce_pauses(())
         if self.dispatcher.catcher:
             await self.dispatcher.catcher.flush()
         if self.state.unsettled:
@@ -127,6 +128,8 @@ async def running_proxy(
         )
         dispatcher = Dispatcher(Listener(raise_file_limit()), calls, own_routes)
         stack.push_async_callback(dispatcher.drain, 0)
+        own = (*budgets, *config.pace_rules(run))
+        serve_budgets = ServeBudgets(ledger, process, run, own, gate.bind) if run else None
         proxy = RunningProxy(
             url=_url(host, dispatcher.listen(host, port, access)),
             sandbox_url=_listen_for_sandboxes(dispatcher, sandboxes, config) if sandboxes else None,
@@ -138,21 +141,23 @@ async def running_proxy(
             access=access,
             router=router,
             gate=gate,
+            lease=Lease(ledger, process, health, exporters.publish, serve_budgets),
             dispatcher=dispatcher,
             workers=workers,
         )
         # The ports are bound first, so that a proxy that cannot start replaces no recorded budget.
-        await ledger.join(process, run, (*budgets, *config.pace_rules(run)))
+        await ledger.join(process, run, own)
         stack.push_async_callback(_leave, ledger, process)
-        lease = Lease(ledger, process, health, exporters.publish)
-        await stack.enter_async_context(_background_tasks(proxy, lease))
+        if serve_budgets:
+            await serve_budgets.refresh()
+        await stack.enter_async_context(_background_tasks(proxy))
         tune_garbage_collector()
         stack.push_async_callback(proxy.drain, 0)
         yield proxy
 
 
 @asynccontextmanager
-async def _background_tasks(proxy: RunningProxy, lease: Lease) -> AsyncIterator[None]:
+async def _background_tasks(proxy: RunningProxy) -> AsyncIterator[None]:
     """Run the proxy's background tasks for the length of the block.
 
     Calls would wait for ever on a task that died unseen. So a task that raises fails /healthz and
@@ -169,7 +174,7 @@ async def _background_tasks(proxy: RunningProxy, lease: Lease) -> AsyncIterator[
         proxy.failed.set()
 
     tasks = [
-        asyncio.create_task(lease.keep(), name="lease"),
+        asyncio.create_task(proxy.lease.keep(), name="lease"),
         asyncio.create_task(suspend_between_writes(proxy.ledger), name="suspension"),
         asyncio.create_task(proxy.gate.run(), name="gate"),
         asyncio.create_task(return_freed_memory(), name="memory"),

@@ -118,8 +118,14 @@ class Rules:
     """The admission rules for one process's budgets."""
 
     def __init__(self, budgets: Sequence[Budget]) -> None:
+        self.use(budgets)
+
+    def use(self, budgets: Sequence[Budget]) -> None:
+        """Judge by these budgets from now on."""
         self.budgets = budgets
         self.shared_by_cases = [budget for budget in budgets if budget.is_shared_by_cases]
+        self.with_medians = [budget for budget in budgets if budget.times_median]
+        self.can_halt = any(budget.stops_run for budget in budgets)
         self._by_lane: dict[str, list[Budget]] = {}
 
     def tracks_cases(self, *, by_client: bool) -> bool:

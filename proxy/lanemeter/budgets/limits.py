@@ -80,6 +80,7 @@ class Budget(Struct, frozen=True, omit_defaults=True):
     quiet_us: int = 0  # a case that is silent for this long is no longer running
     run: str | None = None  # set when it was given to one `lanemeter run`
     is_pace: bool = False  # its limits are by the minute, and it has no balance
+    is_serves: bool = False  # it binds a run, but is that of a `serve` on the same ledger
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -87,6 +88,13 @@ class Budget(Struct, frozen=True, omit_defaults=True):
     @property
     def is_flag(self) -> bool:
         return self.name.startswith(FLAG_PREFIX)
+
+    @property
+    def period(self) -> str:
+        """Words such as "per day"."""
+        if self.is_pace:
+            return "a minute"
+        return "in total" if self.per == "total" else f"per {self.per}"
 
     @property
     def is_shared_by_cases(self) -> bool:

@@ -82,7 +82,8 @@ def _exceeded(refusal: Refuse, top_lane: str | None) -> str:
     if top_lane:
         sentences.append(f"The {top_lane} lane spent most of it.")
     sentences += _about_estimates(refusal.status)
-    if refusal.cause == "new_case" and refusal.status.budget.new_cases_until is None:
+    budget = refusal.status.budget
+    if refusal.cause == "new_case" and budget.new_cases_until is None and not budget.is_serves:
         sentences.append("`--no-whole-cases` (new_cases_until = 1) would spend the rest.")
     if refusal.cause == "batch":
         sentences.append(
@@ -125,7 +126,8 @@ def _how_to_raise(status: BudgetStatus) -> list[str]:
         run="RUN" if bucket.run or budget.run else None,
         case="CASE" if bucket.case else None,
     )
-    return [*sentences, f"To raise it, run `{command}`, or change its limit and restart."]
+    restart = "restart `lanemeter serve`" if budget.is_serves else "restart"
+    return [*sentences, f"To raise it, run `{command}`, or change its limit and {restart}."]
 
 
 def _unpriced(call: Call, estimate: RequestEstimate, prices: PriceBook) -> str:
@@ -393,8 +395,9 @@ def _warn(message: str, status: BudgetStatus) -> None:
 
 def _name(status: BudgetStatus) -> str:
     budget = status.budget
-    per = "in total" if budget.per == "total" else f"per {budget.per}"
-    return f"budget '{budget.name}' ({show_amount(status.unit, status.limit)} {per})"
+    whose = "serve's " if budget.is_serves else ""
+    limit = show_amount(status.unit, status.limit)
+    return f"{whose}budget '{budget.name}' ({limit} {budget.period})"
 
 
 def _about_estimates(status: BudgetStatus) -> list[str]:

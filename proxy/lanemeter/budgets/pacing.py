@@ -64,9 +64,14 @@ class Pacer:
 
     def __init__(self, budgets: Sequence[Budget]) -> None:
         self.corrections_us = Counter[str]()  # by stored name
-        self.paces = [Pace(budget, unit) for budget in budgets for unit in budget.limits]
         self._recent: dict[tuple[str, str], _RecentUsage] = {}
         self._taken: dict[str, _Taken] = {}  # by call id
+        self.use(budgets)
+
+    def use(self, budgets: Sequence[Budget]) -> None:
+        """Keep to these paces from now on. Two with one name and limit are the same pace."""
+        paces = (Pace(budget, unit) for budget in budgets for unit in budget.limits)
+        self.paces = list({pace.stored_name: pace for pace in paces}.values())
 
     def covering(self, lanes: Collection[str]) -> Iterator[Pace]:
         return (pace for pace in self.paces if any(map(pace.budget.covers, lanes)))

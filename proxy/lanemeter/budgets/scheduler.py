@@ -113,6 +113,12 @@ class Scheduler:
         self._lapse_used_at: OrderedDict[LimitKey, float] = OrderedDict()
         self._next_poll_at = 0.0
 
+    def use(self, budgets: Sequence[Budget], paces: Sequence[Budget]) -> None:
+        """Replace the budgets and paces. Every waiting call must then be judged again."""
+        self.rules.use(budgets)
+        self.pacer.use(paces)
+        self.cases = CaseTracker(self.rules, self.queues, self.log)  # it relearns from the ledger
+
     # Calls that end
 
     def end(self, call: Call) -> None:

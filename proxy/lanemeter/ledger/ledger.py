@@ -23,6 +23,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from lanemeter.budgets.balances import Bucket
 from lanemeter.budgets.limits import Budget, CaseRecord, LimitKey, Pause
 from lanemeter.budgets.settlement import interrupt
@@ -195,6 +197,21 @@ class Ledger:
             amount,
         )
         await self._database.write(tables.TOP_UPS.upsert, *row)
+
+    async def budgets_of_serves(self) -> list[Budget]:
+        """Return the budgets and paces of every live `serve`."""
+        sql = f"SELECT definition FROM budgets WHERE run = '' AND process IN ({self._live})"
+        found = await self._database.fetch(f"{sql} ORDER BY started_us")
+        return [msgspec.json.decode(definition, type=Budget) for (definition,) in found]
+
+    async def record_binding(self, process: str, run: str, budgets: Iterable[Budget]) -> None:
+        """Record, for its receipt, that a `serve`'s budgets have bound a run's process."""
+        # The suffix keeps each apart from a budget of the run's own that has the same name.
+        rows = {
+            budget.name: (process, f"{budget.name}\tserve", now_us(), run, to_json(budget))
+            for budget in budgets
+        }
+        await self._database.commit(Commit([(tables.PAST_BUDGETS, list(rows.values()))]))
 
     async def claim_alerts(self, alerts: Collection[str]) -> set[str]:
         """Claim alerts for sending, and return those that no process had claimed before."""

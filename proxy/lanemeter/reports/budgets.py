@@ -5,7 +5,7 @@ The receipt and `watch` show the same statuses as bars.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Annotated, Literal, NotRequired, TypedDict
 
@@ -103,7 +103,19 @@ def command(
 def read_statuses(context: Context, run: str | None, since_us: int) -> list[BudgetStatus]:
     """Return every limit in every current bucket. A run or case needs a call since `since_us`."""
     budgets = context.ledger.budgets(context.config.budget_rules(), run)
-    return context.ledger.balances.statuses(budgets, now_us(), since_us=since_us, run=run)
+    statuses = context.ledger.balances.statuses(budgets, now_us(), since_us=since_us, run=run)
+    # Processes that read the same file each record its budgets.
+    return list({_same_limit(status): status for status in statuses}.values())
+
+
+def _same_limit(status: BudgetStatus) -> Hashable:
+    budget = status.budget
+    return status.key, _only_run(status), status.limit, budget.lanes, status.blocks
+
+
+def _only_run(status: BudgetStatus) -> str | None:
+    """Return the one run that a limit is for: that of its bucket, or the one given its flag."""
+    return status.bucket.run or (status.budget.run if status.budget.is_flag else None)
 
 
 def shared_statuses(
@@ -126,7 +138,7 @@ def _budget_record(status: BudgetStatus, at_us: int) -> BudgetRecord:
         "name": budget.name,
         "lanes": None if budget.lanes is None else list(budget.lanes),
         "per": budget.per,
-        "run": status.bucket.run,
+        "run": _only_run(status),
         "case": status.bucket.case,
         "arm": status.bucket.arm or None,
         "unit": status.unit,
@@ -202,7 +214,10 @@ def _row(status: BudgetStatus, *, is_paused: bool) -> list[str]:
     if status.spent < status.limit:
         left = _bare(unit, status.limit - status.spent)
     limit = show_amount(unit, status.limit)
-    return [name, show_bucket(status.bucket), limit, spent, _bare(unit, status.held), left]
+    bucket = show_bucket(status.bucket)
+    if not status.bucket.run and (run := _only_run(status)):
+        bucket += f", for run {run}"
+    return [name, bucket, limit, spent, _bare(unit, status.held), left]
 
 
 def _bare(unit: Unit, amount: int) -> str:
@@ -273,6 +288,8 @@ def _name(status: BudgetStatus, with_run: bool) -> str:
         remarks.append(status.bucket.run)
     if status.bucket.case:
         remarks.append(show_case(status.bucket.case, status.bucket.arm))
+    if status.budget.is_serves:
+        remarks.append("serve's")
     if not status.blocks:
         remarks.append("warns")
     if not remarks:

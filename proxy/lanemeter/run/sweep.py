@@ -114,6 +114,8 @@ class Sweep:
         budgets = plural(len(proxy.budgets), "budget")
         if paces := self.config.pace_rules():
             budgets += f" and {plural(len(paces), 'pace')}"
+        if proxy.gate.is_bound:
+            budgets += " of its own"
         _say(f"lanemeter: run {self.name}, at {proxy.url}, with {budgets}")
         if proxy.sandbox_url:
             _say(f"lanemeter: sandboxes call {proxy.sandbox_url}, with a key for each lane")

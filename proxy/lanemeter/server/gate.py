@@ -83,9 +83,13 @@ class Gate:
         self._publish = publish
         self._clock = clock
         self._monotonic = monotonic
+        self._own_budgets = budgets
+        self._own_paces = config.pace_rules()
+        self._bound: Sequence[Budget] = ()
+        self._bound_has_changed = False
         self._scheduler = Scheduler(
             budgets,
-            config.pace_rules(),
+            self._own_paces,
             prices,
             _admission_settings(config),
             waiting=self._state.waiting,
@@ -158,6 +162,17 @@ class Gate:
         if self._queues.woken:
             self._has_work.set()
 
+    @property
+    def is_bound(self) -> bool:
+        """Whether it has budgets or paces besides its own."""
+        return bool(self._bound)
+
+    def bind(self, budgets: Sequence[Budget]) -> None:
+        """From the next round on, judge by these budgets and paces too, besides its own."""
+        self._bound = budgets
+        self._bound_has_changed = True
+        self._has_work.set()
+
     def stop_pausing(self) -> None:
         """Refuse the calls that are paused, and those that would be."""
         self._scheduler.stop_pausing()
@@ -166,7 +181,6 @@ class Gate:
     def stop_starting_cases(self) -> None:
         """Refuse the first call of each new case, whether it waits now or comes later."""
         self._state.stopped_early = True
-        self._due.update(self._queues.tickets)
         self._has_work.set()
 
     def stop_admitting(self) -> None:
@@ -201,8 +215,7 @@ class Gate:
     async def commit_round(self) -> bool:
         """Read, judge and commit one round. Return whether there is more to do at once."""
         admission = AdmissionRound(self._scheduler, self._monotonic(), self._clock())
-        # Only between rounds, since it changes what a round has to read.
-        self._scheduler.starts_cases = not self._state.stopped_early
+        self._change_rules()
         due = self._take_due()
         settlements = self._settlements[:ROUND_SIZE]
         ended = [settlement.call for settlement in settlements]
@@ -227,6 +240,20 @@ class Gate:
                 self._due.add(ticket)
         self._due.update(admission.judge_next)
         return bool(self._settlements or self._due or self._queues.woken)
+
+    def _change_rules(self) -> None:
+        """Apply changes between rounds, since the rules say what a round has to read."""
+        scheduler = self._scheduler
+        if self._bound_has_changed:
+            budgets = [budget for budget in self._bound if not budget.is_pace]
+            paces = [budget for budget in self._bound if budget.is_pace]
+            scheduler.use([*self._own_budgets, *budgets], [*self._own_paces, *paces])
+            self._cache.forget_medians()
+            self._bound_has_changed = False
+            self._due.update(self._queues.tickets)
+        if self._state.stopped_early and scheduler.starts_cases:
+            scheduler.starts_cases = False
+            self._due.update(self._queues.tickets)
 
     def _add_settlement(self, settlement: _Settlement) -> None:
         self._scheduler.end(settlement.call)
@@ -381,8 +408,6 @@ class SnapshotCache:
         self.learned: dict[str, ModelHistory] = {}  # histories that the last read changed
         self._scheduler = scheduler
         self._rules = scheduler.rules
-        self._median_budgets = [budget for budget in self._rules.budgets if budget.times_median]
-        self._has_halts = any(budget.stops_run for budget in self._rules.budgets)
         self._histories: dict[str, ModelHistory] = {}
         self._history_stale_at: dict[str, float] = {}
         self._claims_stale_at = 0.0
@@ -415,7 +440,7 @@ class SnapshotCache:
             cases=await self._cases_to_read(ledger, tickets, now, now_us),
             paces=[pace.stored_name for pace in paces],
             models=self._models_to_read(tickets, informative, now),
-            halts={run or "" for run in runs} if self._has_halts else (),
+            halts={run or "" for run in runs} if self._rules.can_halt else (),
             top_ups=bool(buckets),
             claims=bool(buckets) and now >= self._claims_stale_at,
         )
@@ -434,7 +459,7 @@ class SnapshotCache:
         halted = {halt.bucket for halts in snapshot.halts.values() for halt in halts}
         if unread := halted - snapshot.balances.keys():
             snapshot.balances |= (await ledger.read(SnapshotQuery(buckets=unread))).balances
-        if self._median_budgets:
+        if self._rules.with_medians:
             runs |= {
                 queue.status.bucket.run for queue in polled if queue.status.budget.times_median
             }
@@ -445,6 +470,9 @@ class SnapshotCache:
         """Have every history read again, as after a commit that may not have stored them."""
         self._histories.clear()
         self._history_stale_at.clear()
+
+    def forget_medians(self) -> None:
+        self._medians.clear()
 
     async def _cases_to_read(
         self, ledger: LedgerRound, tickets: Sequence[Ticket], now: float, now_us: int
@@ -502,7 +530,8 @@ class SnapshotCache:
         self._medians = {run: each for run, each in self._medians.items() if each.stale_at > now}
         for run, cases in (await ledger.all_cases(runs - self._medians.keys())).items():
             by_budget = {
-                budget.name: budget.median_nanousd(cases, now_us) for budget in self._median_budgets
+                budget.name: budget.median_nanousd(cases, now_us)
+                for budget in self._rules.with_medians
             }
             seconds = min(len(cases) / _MEDIAN_CASES_PER_SECOND, _MAX_MEDIAN_SECONDS)
             self._medians[run] = _RunMedians(now + seconds, by_budget)

@@ -12,6 +12,7 @@ from lanemeter.budgets.limits import Pause
 from lanemeter.calls import SECOND_US, Call
 from lanemeter.ledger.database import LEASE_US, LedgerError
 from lanemeter.ledger.ledger import Ledger
+from lanemeter.server.serve_budgets import ServeBudgets
 from lanemeter.state import ProxyState
 
 HEARTBEAT_SECONDS = 1
@@ -34,11 +35,14 @@ class Lease:
         process: str,
         health: "LedgerHealth",
         publish: Callable[[Call], None],
+        serve_budgets: ServeBudgets | None = None,
     ) -> None:
         self._ledger = ledger
         self._process = process
         self._health = health
         self._publish = publish
+        self._serve_budgets = serve_budgets  # under `run`
+        self._first_beat_us = 0
         self._steady_since_us = 0
         self._last_beat_us = 0
         self._announced: tuple[Pause, ...] = ()
@@ -61,14 +65,21 @@ class Lease:
         if not 0 <= beat_us - self._last_beat_us <= MAX_HEARTBEAT_GAP_US:
             self._steady_since_us = beat_us
         self._last_beat_us = beat_us
+        self._first_beat_us = self._first_beat_us or beat_us
+        is_steady = beat_us - self._steady_since_us >= LEASE_US
 
-        pauses = state.pauses
+        await self.announce_pauses(state.pauses)
+        if self._serve_budgets:
+            has_had_gap = self._steady_since_us != self._first_beat_us
+            await self._serve_budgets.refresh(may_drop=is_steady or not has_had_gap)
+        if is_steady:
+            await self._charge_orphans(beat_us)
+        await self._ledger.tidy()
+
+    async def announce_pauses(self, pauses: tuple[Pause, ...]) -> None:
         if pauses != self._announced:
             await self._ledger.announce_pauses(self._process, pauses)
             self._announced = pauses
-        if beat_us - self._steady_since_us >= LEASE_US:
-            await self._charge_orphans(beat_us)
-        await self._ledger.tidy()
 
     async def _charge_orphans(self, beat_us: int) -> None:
         # As of the heartbeat, not of now: this process may have been suspended in between.

@@ -1,0 +1,66 @@
+"""The budgets of each live `serve` on a run's ledger, which bind the run beside its own."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec.structs import replace
+
+from lanemeter.budgets.limits import Budget
+from lanemeter.ledger.ledger import Ledger
+from lanemeter.money import show_amount
+
+log = logging.getLogger(__name__)
+
+
+class ServeBudgets:
+    """Keeps a run's gate up to date as other processes start and stop serving."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        process: str,
+        run: str,
+        own: Sequence[Budget],
+        bind: Callable[[Sequence[Budget]], None],
+    ) -> None:
+        self._ledger = ledger
+        self._process = process
+        self._run = run
+        # The run may have read the same file. Its flags are its own, with their own top-ups.
+        self._own = [_terms(budget) for budget in own if not budget.is_flag]
+        self._bind = bind
+        self._binding: list[Budget] = []
+
+    async def refresh(self, *, may_drop: bool = True) -> None:
+        """Read which budgets bind the run now. Without `may_drop`, those that did still do."""
+        served = [] if may_drop else list(self._binding)
+        served += await self._ledger.budgets_of_serves()
+        binding: list[Budget] = []
+        for budget in served:
+            only_warns = not (budget.blocks or budget.is_pace)
+            if not only_warns and _terms(budget) not in (*self._own, *map(_terms, binding)):
+                binding.append(replace(budget, is_serves=True))
+        added = [budget for budget in binding if budget not in self._binding]
+        dropped = [budget for budget in self._binding if budget not in binding]
+        if not (added or dropped):
+            return
+        await self._ledger.record_binding(self._process, self._run, added)
+        self._bind(binding)
+        self._binding = binding
+        if dropped:
+            log.warning("a `lanemeter serve` has gone, and with it %s", _described(dropped))
+        if added:
+            log.info("a `lanemeter serve` on this ledger binds this run: %s", _described(added))
+
+
+def _terms(budget: Budget) -> Budget:
+    """Return what a budget allows, without whose it is and how it keeps cases whole."""
+    return replace(budget, run=None, is_serves=False, quiet_us=0, new_cases_until=None)
+
+
+def _described(budgets: Iterable[Budget]) -> str:
+    described = []
+    for budget in budgets:
+        limits = " and ".join(show_amount(unit, limit) for unit, limit in budget.limits.items())
+        described.append(f"'{budget.name}' ({limits} {budget.period})")
+    return ", ".join(described)

@@ -1,0 +1,107 @@
+"""`run --against`, with a real command."""
+
+import asyncio
+import json
+import sys
+
+import pytest
+
+from lanemeter.budgets.messages import STOPPED_HEADER
+from reports.calls import row, said
+from reports.commands import write
+from rig import LANEMETER, eventually
+
+GATE = ("--against", "base", "--fail-score-below", "-0.05")
+# It scores each case alike, and dies at a refusal. From case 20 on it waits for a stop, if it was told to expect one.
+HARNESS = """
+import json, os, sys, time, urllib.request
+def post(path, body, **headers):
+    request = urllib.request.Request(os.environ["LANEMETER_URL"] + path, json.dumps(body).encode(), headers)
+    return urllib.request.urlopen(request).headers
+prefix, cases, score, status = sys.argv[1], *map(int, sys.argv[2:])
+post("/lanemeter/runs", {"shuffle": "--mix"})
+for n in range(cases):
+    while n == 20 and os.environ.get("LANEMETER_STOP_EARLY") and not post("/lanemeter/runs", {})["x-lanemeter-stopped"]:
+        time.sleep(0.02)
+    post("/v1/chat/completions", {"model": "m", "messages": []}, **{"X-Eval-Case": f"{prefix}{n}"})
+    post("/lanemeter/cases", {"case": f"{prefix}{n}", "ended": "finished", "score": score})
+sys.exit(status)
+"""
+
+
+@pytest.fixture(autouse=True)
+async def _baseline(site):
+    entries = [entry for n in range(30) for entry in (row(run="base", case=f"c{n}"), said("base", f"c{n}", score=0.5))]
+    await write(site.folder / "lanemeter.db", [*entries, row(run="unscored")])
+
+
+async def run(site, *flags, cases=30, score=1, status=0, prefix="c"):
+    words = ("run", "--name", "r", "--no-adapters", "--receipt", "r.json", *flags)
+    code, _, errors = await site.cli(*words, "--", sys.executable, "-c", HARNESS, prefix, cases, score, status)
+    return code, errors, json.loads((site.folder / "r.json").read_text())
+
+
+async def test_a_stopped_run_passes_though_its_harness_dies_and_can_be_finished(site):
+    code, errors, receipt = await run(site, *GATE, "--stop-early")
+    assert (code, receipt["verdict"]["stopped_early"], receipt["total"]["score_is_complete"]) == (0, True, False)
+    assert len(site.stand_in.seen) <= 20
+    assert "To shuffle them: --mix\nPasses.\nThe exit status is the verdict's. The command's own was 1." in errors
+    assert "lanemeter run --name r --no-adapters --receipt r.json " + " ".join(GATE) + " -- " in errors
+    _, again, _ = await site.cli("receipt", "r", "--format", "json")
+    assert json.loads(again)["verdict"] == receipt["verdict"]
+
+    code, _, receipt = await run(site, *GATE, score=0)
+    assert (code, receipt["verdict"]["stopped_early"], receipt["total"]["score_is_complete"]) == (1, False, True)
+    assert receipt["verdict"]["failures"] == ["r scores 0, which is below 0.45."]
+
+
+async def test_results_of_an_earlier_command_stop_nothing_while_their_cases_run_again(site):
+    stale = [entry for n in range(19) for entry in (row(run="r", case=f"c{n}"), said("r", f"c{n}", "finished", 0))]
+    await write(site.folder / "lanemeter.db", stale)
+    code, _, receipt = await run(site, *GATE, "--stop-early")
+    assert (code, receipt["verdict"]["passes"], len(site.stand_in.seen)) == (0, True, 20)
+
+
+async def test_a_run_that_is_cut_or_shares_no_sample_does_not_pass(site):
+    code, errors, receipt = await run(site, *GATE, "--stop-early", cases=12, prefix="other")
+    assert (code, receipt["verdict"]["passes"]) == (2, None)
+    assert "No verdict: base and r have no case to compare" in errors
+
+    code, errors, receipt = await run(site, *GATE, "--stop-early", "--budget", "all=1.5")
+    assert (code, receipt["verdict"]["passes"]) == (1, None)
+    assert "No verdict: r was cut short" in errors
+
+
+async def test_a_baseline_that_shares_no_sample_is_reported_while_the_command_runs(site):
+    command = (sys.executable, "-c", HARNESS.replace("sys.exit(status)", "sys.stdin.read()"), "x", 10, 1, 0)
+    with (site.folder / "log").open("w") as log:
+        words = ("run", "--no-adapters", *GATE, "--", *command)
+        process = await site.start(LANEMETER, *words, stdin=asyncio.subprocess.PIPE, stderr=log)
+    await eventually(lambda: "A case here: 'x0'. There: 'c0'." in (site.folder / "log").read_text())
+    process.stdin.close()
+    assert await process.wait() == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--against", "bose", "--fail-above", "5%"), "Did you mean 'base'?"),
+        (("--against", "unscored", "--fail-score-below", "0"), "has no scores"),
+        (("--against", "base", "--stop-early"), "--stop-early needs a threshold"),
+        (("--stop-early", "--fail-score-below", "0"), "add --against RUN"),
+        (("--name", "base", *GATE), "this run itself"),
+    ],
+)
+async def test_flags_that_could_give_no_verdict_are_refused_before_the_command_starts(site, flags, cause):
+    code, _, errors = await site.cli("run", *flags, "--", "touch", "started")
+    assert (code, cause in errors, (site.folder / "started").exists()) == (2, True, False), errors
+
+
+async def test_only_cases_that_have_not_started_are_turned_away(site):
+    await site.serve(run="r")
+    await site.call(case="old", headers={"x-lanemeter-arm": "x"})
+    site.proxy.gate.stop_starting_cases()
+    for case, arm in [("old", "x"), ("old", "y"), ("old", ""), (None, "")]:
+        assert (await site.call(case=case, lane="judge", headers={"x-lanemeter-arm": arm})).status == 200
+    reply = await site.call(case="new")
+    assert (reply.status, reply.error["code"], reply.headers[STOPPED_HEADER]) == (403, "stopped_early", "1")

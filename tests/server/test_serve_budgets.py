@@ -1,0 +1,99 @@
+"""A live `serve` binds each run on its ledger with its own budgets."""
+
+import asyncio
+import json
+import logging
+import sqlite3
+from contextlib import asynccontextmanager, closing
+
+import pytest
+
+from lanemeter.config.loading import load_config, with_budget_flags
+from lanemeter.proxy import running_proxy
+from lanemeter.server import lease
+from rig import budget, eventually
+
+TEAM = budget("team", per="day", usd=0.25)
+
+
+@pytest.fixture(autouse=True)
+def _quick_heartbeats(monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.02)
+
+
+@asynccontextmanager
+async def proxy(site, *parts, run=None, flags=()):
+    site.configure(*parts)
+    config = with_budget_flags(load_config(site.config), flags, "run" if run else "total")
+    async with running_proxy(config, host="127.0.0.1", port=0, run=run) as running:
+        yield running
+
+
+async def has_status(site, url, status):
+    return (await site.call(url=url)).status == status
+
+
+async def test_a_serves_budget_binds_a_run_and_every_view_says_whose_it_is(site, caplog):
+    caplog.set_level(logging.INFO)
+    async with proxy(site, TEAM) as serve, proxy(site, budget("team", per="day", usd=9), run="r") as run:
+        assert "binds this run: 'team' ($0.25 per day)" in caplog.text
+        assert await site.statuses(12, urls=(serve.url, run.url)) == {200: 3, 403: 9}
+        refused = await site.call(url=run.url)
+        assert "lanemeter serve's budget 'team' ($0.25 per day) is spent" in refused.error["message"]
+        assert (await site.cli("budget", "add", "team", "0.1"))[0] == 0
+        assert await site.statuses(2, urls=(run.url,)) == {200: 1, 403: 1}
+    _, receipt, _ = await site.cli("receipt", "r")
+    assert "team (serve's)" in receipt
+
+
+async def test_a_serve_binds_a_run_only_while_it_lives(site, caplog):
+    async with proxy(site, run="r") as run:
+        assert await site.statuses(3, urls=(run.url,)) == {200: 3}
+        async with proxy(site, budget("team", per="day", usd=0.25, on_empty="pause")):
+            await eventually(lambda: run.gate.is_bound)
+            paused = asyncio.ensure_future(site.call(url=run.url))
+            await eventually(lambda: run.state.pauses)
+            assert "serve's budget 'team'" in run.state.pauses[0].message
+        assert (await paused).status == 200
+        assert "has gone, and with it 'team'" in caplog.text
+
+
+async def test_a_serve_whose_lease_ran_out_or_that_only_warns_binds_nobody(site):
+    async with proxy(site, budget(per="day", usd=0, on_empty="warn")) as serve:
+        site.configure(budget("dead", per="day", usd=0))
+        await serve.ledger.join("dead", None, load_config(site.config).budget_rules())
+        with closing(sqlite3.connect(site.folder / "lanemeter.db")) as database, database:
+            database.execute("UPDATE processes SET seen_us = 0 WHERE id = 'dead'")
+        async with proxy(site, run="r") as run:
+            assert await has_status(site, run.url, 200)
+            assert not run.gate.is_bound
+
+
+async def test_a_serves_pace_is_shared_with_a_run(site):
+    async with proxy(site, flags=["all=1calls/minute"]) as serve, proxy(site, run="r") as run:
+        assert await has_status(site, serve.url, 200)
+        waiting = asyncio.ensure_future(site.call(url=run.url))
+        await eventually(lambda: run.state.waiting["agent"])
+        assert len(site.stand_in.seen) == 1
+        await run.drain(0)
+        assert (await waiting).status == 503
+
+
+async def test_budget_list_has_each_limit_once_however_many_processes_have_it(site):
+    flags = ["all=5/day"]
+    async with (
+        proxy(site, TEAM, flags=flags),
+        proxy(site, TEAM, run="r", flags=flags) as run,
+        proxy(site, TEAM, run="s"),
+    ):
+        await site.call(url=run.url)
+        _, output, _ = await site.cli("budget", "list", "--format", "json")
+        listed = [(each["name"], each["run"]) for each in json.loads(output)["budgets"]]
+        assert sorted(listed, key=str) == [("cli:all-per-day", "r"), ("cli:all-per-day", None), ("team", None)]
+
+        # The run's flag has the same name as the serve's, and each has its own top-ups.
+        assert (await site.cli("budget", "add", "cli:all-per-day", "1"))[0] == 0
+        assert (await site.cli("budget", "add", "cli:all-per-day", "2", "--run", "r"))[0] == 0
+        _, output, _ = await site.cli("budget", "list", "--format", "json")
+        limits = {each["run"]: each["limit"] for each in json.loads(output)["budgets"] if each["name"] != "team"}
+        assert limits == {None: "6", "r": "7"}
