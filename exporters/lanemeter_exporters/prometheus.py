@@ -1,14 +1,15 @@
 """GET /metrics, for Prometheus.
 
-Spend and budgets are read from the ledger at each scrape, so every process on a ledger repeats
-them. Latencies, calls in flight and faults are this process's own. Series start at zero where their
-labels are known beforehand, because rate() misses a series' first value.
+Spend, budgets and live runs are read from the ledger at each scrape, so every process on a ledger
+repeats them. Latencies, calls in flight and faults are this process's own. Series start at zero
+where their labels are known beforehand, because rate() misses a series' first value. Only a live
+run is a label, so a scrape does not grow with the runs that there have been.
 """
 
 import asyncio
 import time
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -19,9 +20,10 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.samples import Exemplar
 from prometheus_client.utils import floatToGoString
 
-from lanemeter.budgets.balances import window_us
-from lanemeter.budgets.limits import Budget, BudgetStatus, LaneBalances, fullest
+from lanemeter.budgets.balances import Balance, window_us
+from lanemeter.budgets.limits import Budget, BudgetStatus, LaneBalances, Pause, fullest
 from lanemeter.calls import SECOND_US, Call
+from lanemeter.live_runs import CaseProgress, LiveRun
 from lanemeter.money import NANO
 from lanemeter.state import ProxyState
 from lanemeter.totals import TOKEN_KINDS, Totals
@@ -37,6 +39,15 @@ Samples = Iterable[tuple[Labels, float]]
 
 
 @dataclass(frozen=True)
+class RunsSnapshot:
+    """What one scrape of `serve` read about the live runs."""
+
+    runs: Sequence[LiveRun]
+    progress: Mapping[str, CaseProgress]  # by run
+    statuses: Sequence[BudgetStatus]  # of each run's `unshared_budgets`
+
+
+@dataclass(frozen=True)
 class LedgerSnapshot:
     """What one scrape read from the ledger."""
 
@@ -44,6 +55,7 @@ class LedgerSnapshot:
     totals: Sequence[Totals]
     statuses: Sequence[BudgetStatus]
     lifetime: LaneBalances
+    live: RunsSnapshot | None
 
 
 @dataclass(frozen=True)
@@ -80,11 +92,13 @@ class Metrics:
         self._refusals = Counter(
             {(budget.name, reason): 0 for budget in budgets for reason in _USUAL_REFUSALS}
         )
+        self._uncapped_nanousd = {lane: 0 for lane in lanes if not _covering(budgets, lane)}
 
     def export(self, call: Call) -> None:
         if call.outcome == "interrupted":
             return  # it may be another process's call, in a lane that this process lacks
         self._queued.observe(call.lane, call.queued_ms)
+        self._count_uncapped(call)
         if call.outcome == "refused":
             self._refusals[call.budget or "", call.reason or ""] += 1
         elif call.outcome == "ok" and call.duration_ms is not None:
@@ -94,7 +108,12 @@ class Metrics:
                 self._first_byte.observe(call.lane, call.first_byte_ms, trace_id)
 
     def export_late(self, call: Call) -> None:
-        """Do nothing: the call was timed when it ended, and its cost is read from the ledger."""
+        """Count only its cost, since the call was timed when it ended."""
+        self._count_uncapped(call)
+
+    def _count_uncapped(self, call: Call) -> None:
+        if call.lane in self._uncapped_nanousd:
+            self._uncapped_nanousd[call.lane] += call.cost_nanousd or 0
 
     async def render(
         self, snapshot: LedgerSnapshot | None, deliveries: DeliveryCounts, accept: str
@@ -106,13 +125,15 @@ class Metrics:
             ({"budget": budget, "reason": reason}, count)
             for (budget, reason), count in self._refusals.items()
         ]
+        uncapped = [({"lane": lane}, cost / NANO) for lane, cost in self._uncapped_nanousd.items()]
         own = [
-            *_live_families(self._state, self._budgets, self._lanes),
+            *_call_families(self._state, self._budgets, self._lanes),
             *_health_families(self._state, deliveries, ledger_readable=snapshot is not None),
             self._duration.family(),
             self._first_byte.family(),
             self._queued.family(),
             _family("refusals_total", "Refusals by this process.", refusals),
+            _family("uncapped_cost_usd_total", "This process's cost under no budget.", uncapped),
         ]
 
         def body() -> bytes:
@@ -169,21 +190,20 @@ class _Scrape:
         return self.families
 
 
-def _live_families(
+# This process
+
+
+def _call_families(
     state: ProxyState, budgets: Sequence[Budget], lanes: Sequence[str]
 ) -> Iterator[Metric]:
-    paused: Counter[str] = Counter()
-    for pause in state.pauses:
-        paused[pause.budget] += pause.calls
-    names = [budget.name for budget in budgets]
     yield _labelled("calls_in_flight", "Calls now upstream.", "lane", state.in_flight, lanes)
     yield _labelled("calls_waiting", "Calls waiting for a budget.", "lane", state.waiting, lanes)
     yield _labelled(
         "calls_paused",
         "Calls that an empty budget keeps waiting for a top-up.",
         "budget",
-        paused,
-        names,
+        _paused_calls(state.pauses),
+        [budget.name for budget in budgets],
     )
     yield _single(
         "calls_unsettled", "Finished calls that the ledger has yet to take.", state.unsettled
@@ -194,6 +214,13 @@ def _live_families(
         "code",
         state.rejected,
     )
+
+
+def _paused_calls(pauses: Iterable[Pause]) -> Counter[str]:
+    by_budget: Counter[str] = Counter()
+    for pause in pauses:
+        by_budget[pause.budget] += pause.calls
+    return by_budget
 
 
 def _health_families(
@@ -228,13 +255,21 @@ def _health_families(
     yield _labelled("faults_total", help_text, "boundary", state.faults, ["metrics"])
 
 
+# The ledger
+
+
 def _ledger_families(
     snapshot: LedgerSnapshot, budgets: Sequence[Budget], lanes: Sequence[str]
 ) -> Iterator[Metric]:
     yield from _spend(snapshot.totals, lanes)
     yield from _by_model(snapshot.totals)
-    yield from _budget_statuses(snapshot)
-    yield from _budget_settings(budgets, lanes, snapshot.at_us)
+    yield from _own_budgets(snapshot, budgets)
+    covering = [({"lane": lane}, _covering(budgets, lane)) for lane in lanes]
+    yield _family("lane_budgets", "How many budgets cover the lane.", covering)
+    if snapshot.live:
+        yield from _run_progress(snapshot.live)
+        yield from _run_spend(snapshot.live.runs, budgets)
+        yield from _run_budgets(snapshot.live, budgets, snapshot.at_us)
 
 
 def _model_labels(row: Totals) -> Labels:
@@ -299,51 +334,170 @@ def _by_model(totals: Sequence[Totals]) -> Iterator[Metric]:
     )
 
 
-def _budget_statuses(snapshot: LedgerSnapshot) -> Iterator[Metric]:
-    shown = sorted(fullest(snapshot.statuses), key=lambda each: (each.budget.name, each.unit))
+# Budgets
 
-    def labels(status: BudgetStatus) -> Labels:
-        return {"budget": status.budget.name, "unit": status.unit}
 
+def _covering(budgets: Iterable[Budget], lane: str) -> int:
+    return sum(budget.covers(lane) for budget in budgets)
+
+
+def _in_unit(status: BudgetStatus, amount: int) -> float:
+    return amount / NANO if status.unit == "usd" else float(amount)
+
+
+def _own_budgets(snapshot: LedgerSnapshot, budgets: Sequence[Budget]) -> Iterator[Metric]:
+    shown = _fullest_limits(snapshot.statuses, {})
+    yield from _limit_families("budget", shown)
+    lifetime = [
+        (labels, _in_unit(status, status.budget.balance(snapshot.lifetime).spent(status.unit)))
+        for labels, status in shown
+    ]
+    yield _family(
+        "budget_lifetime_spent",
+        "Spent by the budget's lanes in all buckets. It never resets, so it gives the burn rate.",
+        lifetime,
+    )
+    named = [({"budget": budget.name}, budget) for budget in budgets]
+    yield _family("budget_info", "Always 1.", [(own | _kind(each), 1) for own, each in named])
+    yield _resets("budget", named, snapshot.at_us)
+
+
+def _fullest_limits(
+    statuses: Iterable[BudgetStatus], labels: Labels
+) -> list[tuple[Labels, BudgetStatus]]:
+    return [
+        (labels | {"budget": status.budget.name, "unit": status.unit}, status)
+        for status in fullest(statuses)
+    ]
+
+
+def _limit_families(prefix: str, shown: Sequence[tuple[Labels, BudgetStatus]]) -> Iterator[Metric]:
     def amounts(name: str, help_text: str, amount: Callable[[BudgetStatus], int]) -> Metric:
-        samples = []
-        for status in shown:
-            scale = NANO if status.unit == "usd" else 1
-            samples.append((labels(status), amount(status) / scale))
-        return _family(name, help_text, samples)
+        samples = [(labels, _in_unit(status, amount(status))) for labels, status in shown]
+        return _family(f"{prefix}_{name}", help_text, samples)
 
-    yield amounts("budget_limit", "The limit, with top-ups.", lambda each: each.limit)
+    yield amounts("limit", "The limit, with top-ups.", lambda each: each.limit)
     yield amounts(
-        "budget_spent",
+        "spent",
         "Spent in the current or fullest bucket, estimates included.",
         lambda each: each.spent,
     )
-    yield amounts("budget_held", "Held in that bucket by calls in flight.", lambda each: each.held)
-    yield amounts(
-        "budget_lifetime_spent",
-        "Spent by the budget's lanes in all buckets. It never resets, so it gives the burn rate.",
-        lambda each: each.budget.balance(snapshot.lifetime).spent(each.unit),
-    )
-    enforced = [(labels(status), status.blocks) for status in shown]
-    yield _family("budget_enforced", "1 if reaching the limit refuses or pauses calls.", enforced)
-
-
-def _budget_settings(
-    budgets: Sequence[Budget], lanes: Sequence[str], at_us: int
-) -> Iterator[Metric]:
-    resets = []
-    for budget in budgets:
-        window = window_us(budget.per, at_us)
-        if window:
-            resets.append(({"budget": budget.name}, window[1] / SECOND_US))
-    covering = [({"lane": lane}, sum(budget.covers(lane) for budget in budgets)) for lane in lanes]
+    yield amounts("held", "Held in that bucket by calls in flight.", lambda each: each.held)
     yield _family(
-        "budget_info",
-        "Always 1.",
-        [({"budget": each.name, "per": each.per}, 1) for each in budgets],
+        f"{prefix}_enforced",
+        "1 if reaching the limit refuses or pauses calls.",
+        [(labels, status.blocks) for labels, status in shown],
     )
-    yield _family("budget_reset_timestamp_seconds", "When the current window ends.", resets)
-    yield _family("lane_budgets", "How many budgets cover the lane.", covering)
+
+
+def _kind(budget: Budget) -> Labels:
+    if not budget.blocks:
+        return {"per": budget.per, "on_empty": "warn"}
+    return {"per": budget.per, "on_empty": "pause" if budget.pauses else "refuse"}
+
+
+def _resets(prefix: str, budgets: Iterable[tuple[Labels, Budget]], at_us: int) -> Metric:
+    resets = [
+        (labels, window[1] / SECOND_US)
+        for labels, budget in budgets
+        if (window := window_us(budget.per, at_us))
+    ]
+    return _family(f"{prefix}_reset_timestamp_seconds", "When the current window ends.", resets)
+
+
+# Live runs
+
+
+def _run_progress(live: RunsSnapshot) -> Iterator[Metric]:
+    def family(name: str, help_text: str, value: Callable[[LiveRun], float | None]) -> Metric:
+        samples = (({"run": run.name}, value(run)) for run in live.runs)
+        return _family(f"run_{name}", help_text, _known(samples))
+
+    def last_call(run: LiveRun) -> float | None:
+        return max((lane.last_us / SECOND_US for lane in run.lanes.values()), default=None)
+
+    yield _single("runs_live", "Runs that have a live process.", len(live.runs))
+    yield family(
+        "start_timestamp_seconds",
+        "When the run's process started.",
+        lambda run: run.started_us / SECOND_US,
+    )
+    yield family("last_call_timestamp_seconds", "When a call last began or ended.", last_call)
+    yield family(
+        "cases_expected",
+        "How many cases the harness said that there are.",
+        lambda run: live.progress[run.name].expected,
+    )
+    yield family(
+        "cases_started",
+        "Cases with a forwarded call.",
+        lambda run: live.progress[run.name].started,
+    )
+    yield family(
+        "cases_finished",
+        "Cases that the harness reported as finished, or scored.",
+        lambda run: live.progress[run.name].finished,
+    )
+
+
+def _run_spend(runs: Sequence[LiveRun], of_serve: Sequence[Budget]) -> Iterator[Metric]:
+    lanes = []
+    uncapped = []
+    for run in runs:
+        for lane, balance in sorted(run.lanes.items()):
+            labels = {"run": run.name, "lane": lane}
+            lanes.append((labels, balance))
+            if not _covering([*of_serve, *run.budgets.values()], lane):
+                uncapped.append((labels, _known_usd(balance)))
+
+    def family(name: str, help_text: str, value: Callable[[Balance], float | None]) -> Metric:
+        samples = ((labels, value(balance)) for labels, balance in lanes)
+        return _family(f"run_{name}", help_text, _known(samples))
+
+    yield family("cost_usd", "The run's known cost.", _known_usd)
+    yield family("calls", "Its forwarded calls that have ended.", lambda each: each.calls)
+    yield family("unknown_cost_calls", "Those of unknown cost.", lambda each: each.unknown)
+    yield family("calls_in_flight", "Its calls now upstream.", lambda each: each.held_calls)
+    yield _family("run_uncapped_cost_usd", "Its known cost under no budget.", _known(uncapped))
+
+
+def _known_usd(balance: Balance) -> float | None:
+    """Return a lane's known cost, or None if it has none, which must not read as $0."""
+    if balance.cost_nanousd or (balance.calls and not balance.unknown):
+        return balance.cost_nanousd / NANO
+    return None
+
+
+def _run_budgets(live: RunsSnapshot, of_serve: Sequence[Budget], at_us: int) -> Iterator[Metric]:
+    statuses: dict[str | None, list[BudgetStatus]] = defaultdict(list)
+    for status in live.statuses:
+        statuses[status.budget.run].append(status)
+    shown = []
+    named = []
+    info = []
+    paused = []
+    for run in live.runs:
+        shown += _fullest_limits(statuses[run.name], {"run": run.name})
+        own = run.own_budgets(of_serve)
+        budgets = run.unshared_budgets(of_serve)
+        for budget in budgets:
+            labels = {"run": run.name, "budget": budget.name}
+            owner = "run" if budget in own else "serve"
+            named.append((labels, budget))
+            info.append((labels | _kind(budget) | {"owner": owner}, 1))
+        waiting = {budget.name: 0 for budget in budgets} | _paused_calls(run.pauses)
+        paused += [({"run": run.name, "budget": name}, calls) for name, calls in waiting.items()]
+    yield from _limit_families("run_budget", shown)
+    yield _family("run_budget_info", "Always 1.", info)
+    yield _resets("run_budget", named, at_us)
+    yield _family("run_calls_paused", "The run's calls that wait for a top-up.", paused)
+
+
+# Families
+
+
+def _known(samples: Iterable[tuple[Labels, float | None]]) -> Samples:
+    return ((labels, value) for labels, value in samples if value is not None)
 
 
 def _family(name: str, help_text: str, samples: Samples) -> Metric:

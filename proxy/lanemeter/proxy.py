@@ -101,7 +101,7 @@ async def running_proxy(
         router = Router(config, os.environ, access, under_run=run is not None)
         stack.push_async_callback(router.close)
         ledger = await stack.enter_async_context(open_ledger(config.ledger, create=True))
-        exporters = await stack.enter_async_context(telemetry(config, ledger, budgets, state))
+        exporters = await stack.enter_async_context(telemetry(config, ledger, budgets, state, run))
         health = LedgerHealth(state)
         gate = Gate(ledger, config, budgets, prices, health, exporters.publish)
         calls = CallHandler(

@@ -26,7 +26,7 @@ from lanemeter.ledger.ledger import Ledger, now_us
 from lanemeter.state import ProxyState
 from lanemeter_exporters import Exporter
 from lanemeter_exporters.otel_settings import span_settings
-from lanemeter_exporters.prometheus import DeliveryCounts, LedgerSnapshot, Metrics
+from lanemeter_exporters.prometheus import DeliveryCounts, LedgerSnapshot, Metrics, RunsSnapshot
 from lanemeter_exporters.webhook import Receiver, Webhook, webhook_url
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Telemetry:
     spans: "Spans | None"
     webhooks: Sequence[Webhook]
     read_threads: Executor
+    shows_runs: bool = False  # `serve` does, and a `run` shows only itself
 
     def publish(self, call: Call) -> None:
         """Hand every exporter a call that has just ended. This never raises, and never waits."""
@@ -98,14 +99,26 @@ class Telemetry:
         statuses = reader.balances.statuses(self.budgets, now, since_us=now - RECENT_US)
         totals = reader.totals()
         lifetime = reader.balances.of([TOTAL])
-        return LedgerSnapshot(at_us=now, totals=totals, statuses=statuses, lifetime=lifetime[TOTAL])
+        runs = self._read_runs(now) if self.shows_runs else None
+        return LedgerSnapshot(now, totals, statuses, lifetime[TOTAL], runs)
+
+    def _read_runs(self, now: int) -> RunsSnapshot:
+        runs = self.ledger.live_runs.read()
+        progress = self.ledger.live_runs.progress([run.name for run in runs])
+        budgets = [budget for run in runs for budget in run.unshared_budgets(self.budgets)]
+        statuses = self.ledger.reader.balances.statuses(budgets, now, since_us=now - RECENT_US)
+        return RunsSnapshot(runs, progress, statuses)
 
 
 @asynccontextmanager
 async def telemetry(
-    config: Config, ledger: Ledger, budgets: Sequence[Budget], state: ProxyState
+    config: Config,
+    ledger: Ledger,
+    budgets: Sequence[Budget],
+    state: ProxyState,
+    run: str | None = None,
 ) -> AsyncIterator[Telemetry]:
-    """Start the exporters.
+    """Start the exporters. Those of `serve`, which has no `run`, also cover every live run.
 
     Leaving the context sends the remaining spans and alerts, so leave it after the last call has
     ended and before the ledger closes.
@@ -136,6 +149,7 @@ async def telemetry(
             spans=spans,
             webhooks=webhooks,
             read_threads=read_threads,
+            shows_runs=run is None,
         )
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from exporters.scrapes import scrape
 from lanemeter.budgets.balances import TOTAL
-from lanemeter.budgets.limits import Pause
+from lanemeter.budgets.limits import Budget, Pause
 from lanemeter.calls import SECOND_US, Call, Usage, call_id
 from lanemeter.config.loading import load_config
 from lanemeter.ledger.ledger import now_us, open_ledger
@@ -37,6 +37,7 @@ async def record(site, calls):
 async def test_a_whole_scrape_matches_the_golden_file(site, monkeypatch):
     """Names and labels are a contract. UPDATE_GOLDEN=1 rewrites the file."""
     monkeypatch.setattr("lanemeter.telemetry.now_us", lambda: NOON_US)
+    monkeypatch.setattr("lanemeter.ledger.ledger.now_us", lambda: NOON_US)
     site.configure(budget("daily", per="day", usd=5, calls=100), budget("each", lane="judge", per="run", tokens=9000))
     unknown = {"cost_nanousd": None, "cost_basis": "unpriced", "estimated_nanousd": 3 * CENT}
     refused = {"outcome": "refused", "reason": "budget_exceeded", "budget": "each", "cost_nanousd": 0}
@@ -54,6 +55,8 @@ async def test_a_whole_scrape_matches_the_golden_file(site, monkeypatch):
         Pause(budget="daily", bucket=TOTAL, unit=unit, calls=1, **figures) for unit in ("usd", "calls")
     )
     async with site.ledger() as ledger, telemetry(config, ledger, config.budget_rules(), state) as exporters:
+        await ledger.join("run-1", "r", [Budget("cli:all-per-hour", {"usd": CENT}, per="hour", pauses=True, run="r")])
+        await ledger.record_run("r", expected_cases=3)
         for call in calls:
             exporters.publish(call)
         body, _ = await exporters.metrics("")

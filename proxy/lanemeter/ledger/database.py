@@ -23,6 +23,7 @@ LEASE_US = 8 * SECOND_US  # a process counts as live for this long after its las
 # The kinds of note that processes leave for each other. These values are stored.
 CLAIMS = "turns"
 PAUSES = "pauses"
+RUN = "run"
 
 Row = Any  # a sequence of column values, in the driver's own type
 Writes = list[tuple[Table, Sequence[Sequence[object]]]]

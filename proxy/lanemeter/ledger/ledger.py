@@ -35,6 +35,7 @@ from lanemeter.ledger.balances import all_arms_query, to_balances
 from lanemeter.ledger.database import (
     LEASE_US,
     PAUSES,
+    RUN,
     Commit,
     Database,
     LedgerError,
@@ -42,6 +43,7 @@ from lanemeter.ledger.database import (
     Writes,
     live_processes,
 )
+from lanemeter.ledger.live_runs import LiveRuns
 from lanemeter.ledger.migrations import is_current, migrate
 from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.rounds import LedgerRound
@@ -49,6 +51,7 @@ from lanemeter.ledger.selection import Selection
 from lanemeter.ledger.sqlite import SQLite
 from lanemeter.ledger.tables import to_json
 from lanemeter.ledger.writer import CallWriter
+from lanemeter.live_runs import LiveRun
 
 MAX_ORPHANS_AT_ONCE = 1000
 FORGET_PROCESS_US = 7 * 24 * HOUR_US
@@ -88,6 +91,7 @@ class Ledger:
     def __init__(self, database: Database) -> None:
         self.name = database.name
         self.reader = LedgerReader(database.reader)
+        self.live_runs = LiveRuns(database.reader)
         self._database = database
         self._writer = CallWriter(database)
         self._live = live_processes(database.dialect)
@@ -232,7 +236,11 @@ class Ledger:
             (process, budget.name, started_us + index, run or "", to_json(budget))
             for index, budget in enumerate(budgets)
         ]
-        await self._database.commit(Commit([(tables.BUDGETS, rows), (tables.PAST_BUDGETS, rows)]))
+        writes: Writes = [(tables.BUDGETS, rows), (tables.PAST_BUDGETS, rows)]
+        if run:
+            note = to_json(LiveRun(run, started_us))
+            writes.append((tables.PROCESS_NOTES, [(process, RUN, note)]))
+        await self._database.commit(Commit(writes))
         sql = f"DELETE FROM budgets WHERE run = $1 AND process NOT IN ({self._live})"
         await self._database.write(sql, run or "")
         # A process is kept long after its lease, since a suspended one may come back for its notes.
