@@ -9,6 +9,10 @@ route:
 inhibit_rules:
   - source_matchers: ['alertname=~"LanemeterBudget(Empty|Paused)"']
     target_matchers: ['alertname=~"LanemeterBudget.+"', 'severity="warning"']
+    equal: [job, budget, run]
+  # The same, for a budget of `serve` that has paused a run.
+  - source_matchers: ['alertname="LanemeterBudgetPaused"']
+    target_matchers: ['alertname=~"LanemeterBudget.+"', 'severity="warning"', 'run=""']
     equal: [job, budget]
 
 receivers:
