@@ -7,14 +7,6 @@ groups:
       # first call is that recent counts in full.
       - record: model:lanemeter_first_call_timestamp_seconds:within15m
         expr: min by (job, lane, provider, model) (lanemeter_first_call_timestamp_seconds) > time() - 900
-      - record: lane:lanemeter_cost_usd:growth15m
-        expr: |
-          sum by (job, lane) (
-            max by (job, lane, provider, model) (lanemeter_cost_usd_total)
-              and model:lanemeter_first_call_timestamp_seconds:within15m
-            or max by (job, lane, provider, model) (lanemeter_cost_usd_total)
-              - min by (job, lane, provider, model) (min_over_time(lanemeter_cost_usd_total[15m]))
-          )
       - record: outcome:lanemeter_calls:growth15m
         expr: |
           sum by (job, lane, provider, outcome) (
@@ -29,12 +21,27 @@ groups:
             and model:lanemeter_first_call_timestamp_seconds:within15m
           or max by (job, lane, provider, model) (lanemeter_model_unknown_cost_calls_total)
             - min by (job, lane, provider, model) (min_over_time(lanemeter_model_unknown_cost_calls_total[15m]))
+      - record: lane:lanemeter_uncapped_cost_usd:growth15m
+        expr: |
+          sum by (job, lane) (
+            lanemeter_uncapped_cost_usd_total - min_over_time(lanemeter_uncapped_cost_usd_total[15m])
+            or max by (job, lane, run) (
+              lanemeter_run_uncapped_cost_usd - min_over_time(lanemeter_run_uncapped_cost_usd[15m])
+            )
+          )
+
+      # In the budget rules, a series with a `run` is about that live run, and one without is about `serve`.
+      # Each replica counts its own paused calls, and repeats those of runs.
+      - record: budget:lanemeter_calls_paused:sum
+        expr: sum by (job, budget) (lanemeter_calls_paused) or max by (job, budget, run) (lanemeter_run_calls_paused)
 
       # Shares of a limit. A limit of zero is closed on purpose, so it has none.
       - record: budget:lanemeter_budget_limit:max
-        expr: max by (job, budget, unit) (lanemeter_budget_limit) > 0
+        expr: max by (job, budget, unit, run) (lanemeter_budget_limit or lanemeter_run_budget_limit) > 0
       - record: budget:lanemeter_budget_spent:ratio
-        expr: max by (job, budget, unit) (lanemeter_budget_spent) / budget:lanemeter_budget_limit:max
+        expr: |
+          max by (job, budget, unit, run) (lanemeter_budget_spent or lanemeter_run_budget_spent)
+            / budget:lanemeter_budget_limit:max
       - record: budget:lanemeter_budget_burn:ratio5m
         expr: |
           max by (job, budget, unit) (
@@ -46,32 +53,67 @@ groups:
             lanemeter_budget_lifetime_spent - min_over_time(lanemeter_budget_lifetime_spent[1h])
           ) / budget:lanemeter_budget_limit:max
 
+      # The recent rate is the faster of two: a minute follows a sweep that has just begun, and five bridge slow calls.
+      - record: budget:lanemeter_budget_spent:rate1m
+        expr: |
+          max by (job, budget, unit, run) (
+            deriv(lanemeter_budget_lifetime_spent[1m]) or deriv(lanemeter_run_budget_spent[1m])
+          ) > 0
+      - record: budget:lanemeter_budget_spent:rate5m
+        expr: |
+          max by (job, budget, unit, run) (
+            deriv(lanemeter_budget_lifetime_spent[5m]) or deriv(lanemeter_run_budget_spent[5m])
+          ) > 0
+      - record: budget:lanemeter_budget_spent:rate
+        expr: |
+          (
+            budget:lanemeter_budget_spent:rate5m > budget:lanemeter_budget_spent:rate1m
+            or budget:lanemeter_budget_spent:rate1m
+            or budget:lanemeter_budget_spent:rate5m
+          )
+          and on (job, budget, run) (lanemeter_budget_info{per!="case"} or lanemeter_run_budget_info{per!="case"})
+      - record: budget:lanemeter_budget_time_to_empty:seconds
+        expr: |
+          clamp_min(1 - budget:lanemeter_budget_spent:ratio, 0) * budget:lanemeter_budget_limit:max
+            / budget:lanemeter_budget_spent:rate
+
+      # A per-run budget of `serve` alerts once, for its fullest bucket, and not again for that run.
       - alert: LanemeterBudgetNearlySpent
-        expr: budget:lanemeter_budget_spent:ratio >= 0.8
+        expr: |
+          budget:lanemeter_budget_spent:ratio >= 0.8
+          unless on (job, budget, run) lanemeter_run_budget_info{owner="serve"}
         labels:
           severity: warning
         annotations:
-          summary: "Budget {{ $labels.budget }} has spent {{ $value | humanizePercentage }} of its {{ $labels.unit }} limit."
+          summary: "Budget {{ $labels.budget }}{{ with $labels.run }} of run {{ . }}{{ end }} has spent {{ $value | humanizePercentage }} of its {{ $labels.unit }} limit."
           runbook: docs/alerts.md#lanemeterbudgetnearlyspent
 
+      # A budget that pauses refuses nothing until a pause has run out of time.
       - alert: LanemeterBudgetEmpty
         expr: |
           budget:lanemeter_budget_spent:ratio >= 1
-          and on (job, budget, unit) lanemeter_budget_enforced == 1
-          unless on (job, budget) lanemeter_calls_paused > 0
+          and on (job, budget, unit, run) (lanemeter_budget_enforced or lanemeter_run_budget_enforced) == 1
+          unless on (job, budget, run) (
+            lanemeter_run_budget_info{owner="serve"}
+            or budget:lanemeter_calls_paused:sum > 0
+            or sum by (job, budget) (budget:lanemeter_calls_paused:sum) > 0
+            or (
+              (lanemeter_budget_info{on_empty="pause"} or lanemeter_run_budget_info{on_empty="pause"})
+              unless on (job) outcome:lanemeter_calls:growth15m{outcome="refused"} > 0
+            )
+          )
         labels:
           severity: critical
         annotations:
-          summary: "Budget {{ $labels.budget }} has reached its {{ $labels.unit }} limit and refuses calls."
+          summary: "Budget {{ $labels.budget }}{{ with $labels.run }} of run {{ . }}{{ end }} has reached its {{ $labels.unit }} limit and refuses calls."
           runbook: docs/alerts.md#lanemeterbudgetempty
 
-      # Each process counts its own paused calls.
       - alert: LanemeterBudgetPaused
-        expr: sum by (job, budget) (lanemeter_calls_paused) > 0
+        expr: budget:lanemeter_calls_paused:sum > 0
         labels:
           severity: critical
         annotations:
-          summary: "Budget {{ $labels.budget }} has paused. Calls waiting for a top-up: {{ $value }}."
+          summary: "Budget {{ $labels.budget }} has paused{{ with $labels.run }} run {{ . }}{{ end }}. Calls waiting for a top-up: {{ $value }}."
           runbook: docs/alerts.md#lanemeterbudgetpaused
 
       # The short window ends the alert soon after the spending does. Hours, runs and cases are meant to go this fast.
@@ -101,13 +143,13 @@ groups:
 
       - alert: LanemeterUncappedSpendSpike
         expr: |
-          lane:lanemeter_cost_usd:growth15m > 5
-          and on (job, lane) lanemeter_lane_budgets == 0
-          unless lane:lanemeter_cost_usd:growth15m <= 3 * avg_over_time(lane:lanemeter_cost_usd:growth15m[6h] offset 15m)
+          lane:lanemeter_uncapped_cost_usd:growth15m > 5
+          unless lane:lanemeter_uncapped_cost_usd:growth15m
+            <= 3 * avg_over_time(lane:lanemeter_uncapped_cost_usd:growth15m[6h] offset 15m)
         labels:
           severity: warning
         annotations:
-          summary: 'Lane {{ $labels.lane }} has no budget and spent ${{ printf "%.2f" $value }} in 15 minutes.'
+          summary: 'Lane {{ $labels.lane }} spent ${{ printf "%.2f" $value }} in 15 minutes under no budget.'
           runbook: docs/alerts.md#lanemeteruncappedspendspike
 
       - alert: LanemeterCallsRefused

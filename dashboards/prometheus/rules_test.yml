@@ -90,32 +90,39 @@ tests:
               runbook: docs/alerts.md#lanemeterbudgetwillrunout
       - {alertname: LanemeterBudgetWillRunOut, eval_time: 30m}
 
-  - name: a spike in a lane with no budget, seen in full at its first scrape
+  - name: spend under no budget adds up over replicas and live runs
     interval: 1m
     input_series:
-      - {series: 'lanemeter_cost_usd_total{job="j", instance="a", lane="agent", provider="p", model="m"}', values: _x29 6x30}
-      - {series: 'lanemeter_cost_usd_total{job="j", instance="b", lane="agent", provider="p", model="m"}', values: _x29 6x30}
-      - {series: 'lanemeter_first_call_timestamp_seconds{job="j", instance="a", lane="agent", provider="p", model="m"}', values: _x29 1700x30}
-      - {series: 'lanemeter_lane_budgets{job="j", lane="agent"}', values: 0x60}
-      - {series: 'lanemeter_cost_usd_total{job="j", instance="a", lane="judge", provider="p", model="m"}', values: _x29 6x30}
-      - {series: 'lanemeter_first_call_timestamp_seconds{job="j", instance="a", lane="judge", provider="p", model="m"}', values: _x29 1700x30}
-      - {series: 'lanemeter_lane_budgets{job="j", lane="judge"}', values: 1x60}
+      - {series: 'lanemeter_uncapped_cost_usd_total{job="j", instance="a", lane="agent"}', values: 0x29 1x30}
+      - {series: 'lanemeter_uncapped_cost_usd_total{job="j", instance="b", lane="agent"}', values: 0x29 2x30}
+      - {series: 'lanemeter_run_uncapped_cost_usd{job="j", instance="a", run="r", lane="agent"}', values: _x29 40 43x30}
+      - {series: 'lanemeter_run_uncapped_cost_usd{job="j", instance="b", run="r", lane="agent"}', values: _x29 40 43x30}
     alert_rule_test:
+      - {alertname: LanemeterUncappedSpendSpike, eval_time: 29m}
       - alertname: LanemeterUncappedSpendSpike
         eval_time: 30m
         exp_alerts:
           - exp_labels: {severity: warning, job: j, lane: agent}
             exp_annotations:
-              summary: "Lane agent has no budget and spent $6.00 in 15 minutes."
+              summary: "Lane agent spent $6.00 in 15 minutes under no budget."
               runbook: docs/alerts.md#lanemeteruncappedspendspike
       - {alertname: LanemeterUncappedSpendSpike, eval_time: 50m}
 
-  - name: neither old spend nor a steady pace is a spike
+  - name: a run under its own budget is no spike, while it lives or after
     interval: 1m
     input_series:
-      - {series: 'lanemeter_cost_usd_total{job="j", instance="a", lane="agent", provider="p", model="m"}', values: 900x5 900+1x120}
-      - {series: 'lanemeter_first_call_timestamp_seconds{job="j", instance="a", lane="agent", provider="p", model="m"}', values: -86400x130}
-      - {series: 'lanemeter_lane_budgets{job="j", lane="agent"}', values: 0x130}
+      - {series: 'lanemeter_lane_budgets{job="j", instance="a", lane="agent"}', values: 0x20}
+      - {series: 'lanemeter_uncapped_cost_usd_total{job="j", instance="a", lane="agent"}', values: 0x20}
+      - {series: 'lanemeter_cost_usd_total{job="j", instance="a", lane="agent", provider="p", model="m"}', values: 0+20x5 100x15}
+      - {series: 'lanemeter_run_cost_usd{job="j", instance="a", run="r", lane="agent"}', values: 0+20x5 stale}
+    alert_rule_test:
+      - {alertname: LanemeterUncappedSpendSpike, eval_time: 5m}
+      - {alertname: LanemeterUncappedSpendSpike, eval_time: 10m}
+
+  - name: neither a resumed run's old spend nor a steady pace is a spike
+    interval: 1m
+    input_series:
+      - {series: 'lanemeter_run_uncapped_cost_usd{job="j", instance="a", run="r", lane="agent"}', values: 900x5 900+1x120}
     alert_rule_test:
       - {alertname: LanemeterUncappedSpendSpike, eval_time: 2m}
       - {alertname: LanemeterUncappedSpendSpike, eval_time: 120m}
@@ -268,6 +275,135 @@ tests:
               runbook: docs/alerts.md#lanemeterbudgetpaused
       - {alertname: LanemeterBudgetEmpty, eval_time: 1m}
       - {alertname: LanemeterBudgetPaused, eval_time: 2m}
+
+  - name: a run that its own budget pauses is named once, is not called empty, and clears with the top-up
+    interval: 1m
+    input_series:
+      - {series: 'lanemeter_run_budget_limit{job="j", instance="a", run="r", budget="own", unit="usd"}', values: 10 10 10 20}
+      - {series: 'lanemeter_run_budget_spent{job="j", instance="a", run="r", budget="own", unit="usd"}', values: 9 10 10 11}
+      - {series: 'lanemeter_run_budget_enforced{job="j", instance="a", run="r", budget="own", unit="usd"}', values: 1x3}
+      - {series: 'lanemeter_run_budget_info{job="j", instance="a", run="r", budget="own", per="run", on_empty="pause", owner="run"}', values: 1x3}
+      - {series: 'lanemeter_run_calls_paused{job="j", instance="a", run="r", budget="own"}', values: 0 0 3 0}
+      - {series: 'lanemeter_run_calls_paused{job="j", instance="b", run="r", budget="own"}', values: 0 0 3 0}
+    alert_rule_test:
+      - alertname: LanemeterBudgetNearlySpent
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, run: r, budget: own, unit: usd}
+            exp_annotations:
+              summary: "Budget own of run r has spent 90% of its usd limit."
+              runbook: docs/alerts.md#lanemeterbudgetnearlyspent
+      - {alertname: LanemeterBudgetEmpty, eval_time: 1m}
+      - {alertname: LanemeterBudgetEmpty, eval_time: 2m}
+      - alertname: LanemeterBudgetPaused
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j, run: r, budget: own}
+            exp_annotations:
+              summary: "Budget own has paused run r. Calls waiting for a top-up: 3."
+              runbook: docs/alerts.md#lanemeterbudgetpaused
+      - {alertname: LanemeterBudgetPaused, eval_time: 3m}
+      - {alertname: LanemeterBudgetNearlySpent, eval_time: 3m}
+
+  - name: a run paused by a budget of serve, and then killed, leaves no alert for an empty budget
+    interval: 1m
+    input_series:
+      - {series: 'lanemeter_budget_limit{job="j", instance="a", budget="each", unit="usd"}', values: 10x3}
+      - {series: 'lanemeter_budget_spent{job="j", instance="a", budget="each", unit="usd"}', values: 10x3}
+      - {series: 'lanemeter_budget_enforced{job="j", instance="a", budget="each", unit="usd"}', values: 1x3}
+      - {series: 'lanemeter_budget_info{job="j", instance="a", budget="each", per="run", on_empty="pause"}', values: 1x3}
+      - {series: 'lanemeter_calls_paused{job="j", instance="a", budget="each"}', values: 0x3}
+      - {series: 'lanemeter_run_budget_limit{job="j", instance="a", run="r", budget="each", unit="usd"}', values: 10 stale}
+      - {series: 'lanemeter_run_budget_spent{job="j", instance="a", run="r", budget="each", unit="usd"}', values: 10 stale}
+      - {series: 'lanemeter_run_budget_enforced{job="j", instance="a", run="r", budget="each", unit="usd"}', values: 1 stale}
+      - {series: 'lanemeter_run_budget_info{job="j", instance="a", run="r", budget="each", per="run", on_empty="pause", owner="serve"}', values: 1 stale}
+      - {series: 'lanemeter_run_calls_paused{job="j", instance="a", run="r", budget="each"}', values: 3 stale}
+    alert_rule_test:
+      - alertname: LanemeterBudgetPaused
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j, run: r, budget: each}
+            exp_annotations:
+              summary: "Budget each has paused run r. Calls waiting for a top-up: 3."
+              runbook: docs/alerts.md#lanemeterbudgetpaused
+      - alertname: LanemeterBudgetNearlySpent
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, budget: each, unit: usd}
+            exp_annotations:
+              summary: "Budget each has spent 100% of its usd limit."
+              runbook: docs/alerts.md#lanemeterbudgetnearlyspent
+      - {alertname: LanemeterBudgetEmpty, eval_time: 0m}
+      - {alertname: LanemeterBudgetEmpty, eval_time: 2m}
+      - {alertname: LanemeterBudgetPaused, eval_time: 2m}
+
+  - name: one run's pause does not hide another's refusals, nor its own once the pause runs out of time
+    interval: 1m
+    input_series:
+      - {series: 'lanemeter_run_budget_limit{job="j", instance="a", run="r", budget="own", unit="usd"}', values: 10x2}
+      - {series: 'lanemeter_run_budget_spent{job="j", instance="a", run="r", budget="own", unit="usd"}', values: 10x2}
+      - {series: 'lanemeter_run_budget_enforced{job="j", instance="a", run="r", budget="own", unit="usd"}', values: 1x2}
+      - {series: 'lanemeter_run_budget_info{job="j", instance="a", run="r", budget="own", per="run", on_empty="pause", owner="run"}', values: 1x2}
+      - {series: 'lanemeter_run_calls_paused{job="j", instance="a", run="r", budget="own"}', values: 3 3 0}
+      - {series: 'lanemeter_run_budget_limit{job="j", instance="a", run="other", budget="own", unit="usd"}', values: 10x2}
+      - {series: 'lanemeter_run_budget_spent{job="j", instance="a", run="other", budget="own", unit="usd"}', values: 1 10 10}
+      - {series: 'lanemeter_run_budget_enforced{job="j", instance="a", run="other", budget="own", unit="usd"}', values: 1x2}
+      - {series: 'lanemeter_run_budget_info{job="j", instance="a", run="other", budget="own", per="run", on_empty="refuse", owner="run"}', values: 1x2}
+      - {series: 'lanemeter_calls_total{job="j", instance="a", lane="agent", provider="p", model="m", outcome="refused"}', values: 0 1 4}
+    alert_rule_test:
+      - alertname: LanemeterBudgetEmpty
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j, run: other, budget: own, unit: usd}
+            exp_annotations:
+              summary: "Budget own of run other has reached its usd limit and refuses calls."
+              runbook: docs/alerts.md#lanemeterbudgetempty
+      - alertname: LanemeterBudgetEmpty
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j, run: other, budget: own, unit: usd}
+            exp_annotations:
+              summary: "Budget own of run other has reached its usd limit and refuses calls."
+              runbook: docs/alerts.md#lanemeterbudgetempty
+          - exp_labels: {severity: critical, job: j, run: r, budget: own, unit: usd}
+            exp_annotations:
+              summary: "Budget own of run r has reached its usd limit and refuses calls."
+              runbook: docs/alerts.md#lanemeterbudgetempty
+
+  - name: a run that stopped early fires nothing
+    interval: 1m
+    input_series:
+      - {series: 'lanemeter_calls_total{job="j", instance="a", lane="agent", provider="p", model="m", outcome="ok"}', values: 0 40 40}
+      - {series: 'lanemeter_calls_total{job="j", instance="a", lane="agent", provider="p", model="m", outcome="refused"}', values: 0x2}
+      - {series: 'lanemeter_calls_total{job="j", instance="a", lane="agent", provider="p", model="m", outcome="stopped_early"}', values: 0 0 460}
+    alert_rule_test:
+      - {alertname: LanemeterCallsRefused, eval_time: 2m}
+
+  - name: time to empty follows a sweep that has just begun, and is absent when nothing is spent
+    interval: 15s
+    input_series:
+      - {series: 'lanemeter_budget_limit{job="j", instance="a", budget="daily", unit="usd"}', values: 128x90}
+      - {series: 'lanemeter_budget_spent{job="j", instance="a", budget="daily", unit="usd"}', values: 0x60 15+15x3 60x26}
+      - {series: 'lanemeter_budget_enforced{job="j", instance="a", budget="daily", unit="usd"}', values: 1x90}
+      - {series: 'lanemeter_budget_info{job="j", instance="a", budget="daily", per="day", on_empty="refuse"}', values: 1x90}
+      - {series: 'lanemeter_budget_lifetime_spent{job="j", instance="a", budget="daily", unit="usd"}', values: 500x60 515+15x3 560x26}
+      - {series: 'lanemeter_run_budget_limit{job="j", instance="a", run="r", budget="own", unit="usd"}', values: _x63 64 64 stale}
+      - {series: 'lanemeter_run_budget_spent{job="j", instance="a", run="r", budget="own", unit="usd"}', values: _x63 17 32 stale}
+      - {series: 'lanemeter_run_budget_enforced{job="j", instance="a", run="r", budget="own", unit="usd"}', values: 1x90}
+      - {series: 'lanemeter_run_budget_info{job="j", instance="a", run="r", budget="own", per="run", on_empty="pause", owner="run"}', values: 1x90}
+      - {series: 'lanemeter_run_budget_limit{job="j", instance="a", run="r", budget="case", unit="usd"}', values: _x63 64 64 stale}
+      - {series: 'lanemeter_run_budget_spent{job="j", instance="a", run="r", budget="case", unit="usd"}', values: _x63 17 32 stale}
+      - {series: 'lanemeter_run_budget_enforced{job="j", instance="a", run="r", budget="case", unit="usd"}', values: 1x90}
+      - {series: 'lanemeter_run_budget_info{job="j", instance="a", run="r", budget="case", per="case", on_empty="refuse", owner="run"}', values: 1x90}
+    alert_rule_test:
+      - {alertname: LanemeterBudgetNearlySpent, eval_time: 16m}
+    promql_expr_test:
+      - expr: round(budget:lanemeter_budget_time_to_empty:seconds)
+        eval_time: 16m
+        exp_samples:
+          - {labels: '{job="j", budget="daily", unit="usd"}', value: 68}
+          - {labels: '{job="j", run="r", budget="own", unit="usd"}', value: 32}
+      - {expr: "budget:lanemeter_budget_time_to_empty:seconds", eval_time: 22m, exp_samples: []}
 
   - name: a fault fires from its series' first scrape, and for ten minutes
     interval: 1m
