@@ -53,6 +53,7 @@ def to_format_2(path):
             DROP TABLE named_scores;
             ALTER TABLE calls DROP arm;
             ALTER TABLE calls DROP attempt;
+            ALTER TABLE totals DROP stopped_early;
             DROP INDEX calls_unanswered;
             DELETE FROM lanemeter_version WHERE version > 2;
         """)

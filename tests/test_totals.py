@@ -46,6 +46,7 @@ def test_new_totals_are_all_zeros():
         (paid(HELD, None, usage=Usage(), cost_basis="unpriced"), {"ok": 1, "unpriced": 1}),
         (interrupted(HELD), {"interrupted": 1, "unmeasured": 1, "estimated_nanousd": 50}),
         (refused(HELD), {"refused": 1}),
+        (replace(refused(HELD), reason="stopped_early"), {"stopped_early": 1}),
     ],
 )
 def test_what_a_row_adds_each_time(call, figures):

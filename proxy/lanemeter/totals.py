@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from lanemeter.calls import Call, Usage
+from lanemeter.cases import STOPPED_EARLY
 
 # Metrics name this many models and group the rest, which bounds the number of series.
 MAX_MODELS = 200
@@ -52,6 +53,7 @@ class Totals(Struct, gc=False):
     failed: int = 0
     refused: int = 0
     interrupted: int = 0
+    stopped_early: int = 0  # apart from `refused`, since an early stop must fire no alert
     unpriced: int = 0
     unmeasured: int = 0
     overruns: int = 0
@@ -64,7 +66,7 @@ class Totals(Struct, gc=False):
 
     def count(self, call: Call) -> None:
         """Add a call that has just ended."""
-        self._add_one(call.outcome)
+        self._add_one(STOPPED_EARLY if call.reason == STOPPED_EARLY else call.outcome)
         if call.cost_nanousd is None and call.cost_basis:
             self._add_one(call.cost_basis)
         self._add_spend(call, call.cost_nanousd or 0, split_tokens(call.usage))

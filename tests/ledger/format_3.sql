@@ -213,10 +213,10 @@ CREATE TABLE totals (
     cache_write BIGINT NOT NULL,
     visible_output BIGINT NOT NULL,
     reasoning BIGINT NOT NULL,
-    first_us BIGINT NOT NULL,
+    first_us BIGINT NOT NULL, stopped_early BIGINT NOT NULL DEFAULT 0,
     PRIMARY KEY (lane, provider, model)
 ) WITHOUT ROWID;
-INSERT INTO "totals" VALUES('agent','openai','m',100000000,0,0,1,0,0,0,0,0,0,10,0,0,100,0,1798617837074534);
+INSERT INTO "totals" VALUES('agent','openai','m',100000000,0,0,1,0,0,0,0,0,0,10,0,0,100,0,1798617837074534,0);
 CREATE INDEX calls_by_run ON calls (run, "case");
 CREATE INDEX calls_pending ON calls (process) WHERE outcome = 'pending';
 CREATE INDEX calls_to_fetch ON calls (response_id) WHERE background;

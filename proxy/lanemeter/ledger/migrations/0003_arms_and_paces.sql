@@ -119,3 +119,5 @@ CREATE TABLE run_checks (
     may_stop_early INTEGER NOT NULL,
     state TEXT NOT NULL
 ) {clustered};
+
+ALTER TABLE totals ADD stopped_early BIGINT NOT NULL DEFAULT 0;
