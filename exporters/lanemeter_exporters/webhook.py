@@ -1,7 +1,8 @@
-"""`[[alerts]]`: a post when a bucket crosses a threshold, or a budget pauses.
+"""`[[alerts]]`: a post when a bucket crosses a threshold, and when a budget pauses or resumes.
 
-A notice is claimed in the ledger before it is posted, so only one process posts it, once. A post
-that fails gives its claims back and is tried again, by this process or the next one to start.
+`serve` also posts for every live run. A notice is claimed in the ledger before it is posted, so
+only one process posts it, once. A post that fails gives its claims back and is tried again, by this
+process or the next one to start.
 A webhook's URL is a secret, so no message or log line contains it.
 """
 
@@ -12,21 +13,23 @@ import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from itertools import chain
 from typing import Protocol
 
 import aiohttp
 from yarl import URL
 
 from lanemeter.budgets.balances import Bucket, bucket_of_call, window_us
-from lanemeter.budgets.limits import Budget, BudgetStatus, Pause
-from lanemeter.calls import HOUR_US, Call, to_datetime
+from lanemeter.budgets.limits import Budget, BudgetStatus, LimitKey, Pause
+from lanemeter.calls import HOUR_US, SECOND_US, Call, to_datetime
 from lanemeter.cases import show_case
 from lanemeter.config.settings import Alert
 from lanemeter.errors import UserError
+from lanemeter.live_runs import LiveRun
 from lanemeter.money import exact_amount, show_amount
 from lanemeter.state import ProxyState
 
@@ -38,6 +41,8 @@ MAX_RETRY_SECONDS = 60.0
 MAX_RETRY_AFTER_SECONDS = 3600.0
 # How far back a starting process looks for runs and cases whose alerts were never posted.
 CATCH_UP_US = 24 * HOUR_US
+# How long another process may take to write what has happened in it.
+LAG_US = 10 * SECOND_US
 MAX_SEPARATE_POSTS = 3  # more notices than this at once are combined
 MAX_NOTICES_PER_POST = 200
 MAX_LINES = 10  # in the text of a combined post
@@ -54,6 +59,14 @@ class AlertLedger(Protocol):
         self, budgets: Sequence[Budget], at_us: int, since_us: int
     ) -> Sequence[BudgetStatus]:
         """Return the statuses at `at_us`, leaving out runs and cases idle since `since_us`."""
+
+    async def live_runs(self) -> Sequence[LiveRun]:
+        """Return the runs that this process posts for, besides itself."""
+
+    async def paused_budget(self, pause: Pause) -> Budget | None: ...
+
+    async def resumed_status(self, budget: Budget, pause: Pause) -> BudgetStatus | None:
+        """Return the limit's status, if the paused calls have gone on."""
 
     async def claim(self, keys: Sequence[str]) -> set[str]:
         """Claim the keys that no process has claimed yet, and return them."""
@@ -104,6 +117,48 @@ class Receiver:
         self._ready_at = max(self._ready_at, time.monotonic() + seconds)
 
 
+@dataclass
+class _SeenPause:
+    budget: Budget
+    pause: Pause
+    seen_us: int  # when it was last known to stand
+    resumed: BudgetStatus | None = None
+
+
+class _Pauses:
+    """Follows each pause until its calls go on, or until it is clear that they will not."""
+
+    def __init__(self, ledger: AlertLedger) -> None:
+        self._ledger = ledger
+        self._seen: dict[tuple[LimitKey, str | None], _SeenPause] = {}  # by limit and run
+
+    async def notices(self, standing: Sequence[Pause]) -> list[Notice]:
+        """Return the notices that apply now, given the pauses that stand."""
+        now_us = self._ledger.now_us()
+        current = {(pause.key, pause.run): pause for pause in standing}
+        for key, pause in current.items():
+            seen = self._seen.get(key)
+            budget = seen.budget if seen else await self._ledger.paused_budget(pause)
+            if budget:
+                self._seen[key] = _SeenPause(budget, pause, now_us)
+
+        notices = []
+        for key, seen in list(self._seen.items()):
+            if key not in current and not seen.resumed:
+                seen.resumed = await self._ledger.resumed_status(seen.budget, seen.pause)
+            if key in current or seen.resumed:
+                # Also once it is over, so that no resumption is posted without its pause.
+                notices.append(_pause_notice(seen.budget, seen.pause, now_us))
+            elif now_us - seen.seen_us > LAG_US:
+                del self._seen[key]
+            if seen.resumed:
+                notices.append(_resumption_notice(seen.pause, seen.resumed, now_us))
+        return notices
+
+    def forget_resumed(self) -> None:
+        self._seen = {key: seen for key, seen in self._seen.items() if not seen.resumed}
+
+
 class Webhook:
     """The exporter for one `[[alerts]]` entry. `export` only notes what `watch` must check."""
 
@@ -114,6 +169,7 @@ class Webhook:
         *,
         thresholds: Sequence[float],
         budgets: Sequence[Budget],
+        only: Collection[str] | None,
         ledger: AlertLedger,
         state: ProxyState,
     ) -> None:
@@ -121,12 +177,18 @@ class Webhook:
         self.failures = 0
         self._receiver = receiver
         self._thresholds = sorted(set(thresholds))
-        self._budgets = {budget.name: budget for budget in budgets}
+        self._only = only  # the names of the budgets to post for; None for all
+        self._budgets = {budget.name: budget for budget in budgets if self._covers(budget.name)}
         self._ledger = ledger
         self._state = state
         # For each hour, the earliest start of a call that has ended since the last check.
         # Past hours matter because a call can end after its budget's window has.
         self._due = {ledger.now_us() // HOUR_US: ledger.now_us() - CATCH_UP_US}
+        self._runs: dict[str, LiveRun] = {}  # as last read
+        self._runs_read_us = ledger.now_us()
+        # By run: the budgets of those that have called since the last check.
+        self._due_budgets: dict[str, list[Budget]] = {}
+        self._pauses = _Pauses(ledger)
         # Buckets of strict budgets that have refused a call, which happens below 100%.
         self._refused: set[BudgetBucket] = set()
         # Keys that some process has posted. Knowing them saves a ledger write at each check.
@@ -177,7 +239,24 @@ class Webhook:
     def _check_later(self, hour: int, since_us: int) -> None:
         self._due[hour] = min(since_us, self._due.get(hour, since_us))
 
+    def _covers(self, budget: str) -> bool:
+        return self._only is None or budget in self._only
+
+    async def _follow_runs(self) -> None:
+        """Read the live runs, and make a check due for each that has called, started or ended."""
+        now_us = self._ledger.now_us()
+        runs = {run.name: run for run in await self._ledger.live_runs()}
+        for name, run in (self._runs | runs).items():
+            if runs.get(name) != self._runs.get(name):
+                own = run.own_budgets(self._budgets.values())
+                self._due_budgets[name] = [each for each in own if self._covers(each.name)]
+                for hour in {self._runs_read_us // HOUR_US, now_us // HOUR_US}:
+                    self._check_later(hour, self._runs_read_us - LAG_US)
+        self._runs = runs
+        self._runs_read_us = now_us
+
     async def _check(self, session: aiohttp.ClientSession) -> None:
+        await self._follow_runs()
         due = self._due
         # While a finished call is not in the ledger yet, its hour stays due.
         self._due = dict(due) if self._state.unsettled else {}
@@ -185,13 +264,15 @@ class Webhook:
         refused = set(self._refused)
         try:
             statuses = await self._statuses(due)
-            notices = self._notices(statuses, refused)
+            notices = await self._notices(statuses, refused)
             unposted = {key: notices[key] for key in notices if key not in self._posted}
             await self._deliver(session, unposted)
         except Exception:
             for hour, since_us in due.items():
                 self._check_later(hour, since_us)
             raise
+        self._due_budgets.clear()
+        self._pauses.forget_resumed()
         if due:
             self._posted &= notices.keys()
         seen = {(each.budget.name, each.bucket) for found in statuses.values() for each in found}
@@ -199,26 +280,24 @@ class Webhook:
 
     async def _statuses(self, due: Mapping[int, int]) -> dict[int, Sequence[BudgetStatus]]:
         """Return the statuses by the time that they are for: now, or the end of an earlier hour."""
+        budgets = list(chain(self._budgets.values(), *self._due_budgets.values()))
         statuses = {}
         for hour, since_us in sorted(due.items()):
             at_us = min(self._ledger.now_us(), (hour + 1) * HOUR_US - 1)
-            statuses[at_us] = await self._ledger.statuses(
-                list(self._budgets.values()), at_us, since_us
-            )
+            statuses[at_us] = await self._ledger.statuses(budgets, at_us, since_us)
         return statuses
 
-    def _notices(
+    async def _notices(
         self, statuses: Mapping[int, Sequence[BudgetStatus]], refused: set[BudgetBucket]
     ) -> dict[str, Notice]:
         """Return every notice that applies now, by its key in the ledger."""
         notices: list[Notice] = []
         for at_us, found in statuses.items():
             notices += self._threshold_notices(found, at_us, refused)
-        for pause in self._state.pauses:
-            if pause.budget in self._budgets:
-                notices.append(
-                    _pause_notice(self._budgets[pause.budget], pause, self._ledger.now_us())
-                )
+        pauses = chain(self._state.pauses, *(run.pauses for run in self._runs.values()))
+        notices += await self._pauses.notices(
+            [each for each in pauses if self._covers(each.budget)]
+        )
         return {self._key(notice): notice for notice in notices}
 
     def _key(self, notice: Notice) -> str:
@@ -228,16 +307,17 @@ class Webhook:
     def _threshold_notices(
         self, statuses: Sequence[BudgetStatus], at_us: int, refused: set[BudgetBucket]
     ) -> Iterator[Notice]:
-        buckets: dict[BudgetBucket, list[BudgetStatus]] = defaultdict(list)
+        buckets: dict[tuple[Budget, Bucket], list[BudgetStatus]] = defaultdict(list)
         for each in statuses:
             # A limit that follows the median case is not enforced until there is a median.
             awaits_median = each.blocks != each.budget.blocks
             if each.balance.last_us and not awaits_median:
-                buckets[each.budget.name, each.bucket].append(each)
-        for budget_bucket, limits in buckets.items():
+                buckets[each.budget, each.bucket].append(each)
+        for (budget, bucket), limits in buckets.items():
             fullest = max(limits, key=lambda each: each.share)
+            has_refused = (budget.name, bucket) in refused
             for threshold in self._thresholds:
-                if fullest.share >= threshold or (threshold == 1 and budget_bucket in refused):
+                if fullest.share >= threshold or (threshold == 1 and has_refused):
                     yield _threshold_notice(limits, fullest, threshold, at_us)
 
     async def _deliver(
@@ -312,7 +392,7 @@ def _threshold_notice(
     # A limit that follows the median is left out, as it moves with every case.
     amounts = None if budget.times_median else [each.limit for each in limits]
     return Notice(
-        identity=[[budget.name, fullest.bucket.stored_name], amounts, threshold],
+        identity=[_bucket_identity(budget, fullest), amounts, threshold],
         text=text + _reset_sentence(budget, at_us),
         fields={"event": "threshold", "threshold": threshold} | _fields(budget, fullest, at_us),
         urgency=threshold,
@@ -322,16 +402,38 @@ def _threshold_notice(
 def _pause_notice(budget: Budget, pause: Pause, at_us: int) -> Notice:
     news = "has paused new cases" if pause.between_cases else "has paused its calls"
     text = _headline(budget, news, pause)
+    if pause.run and not _run_of(budget, pause):
+        text += f" Run {_literal(pause.run)} is waiting."
     if pause.rest is not None:
         text += f" The rest will take about {show_amount(pause.unit, pause.rest)}."
     text += f" To go on: {_literal(pause.command)}."
     return Notice(
-        identity=["paused", [budget.name, pause.bucket.stored_name], pause.unit, pause.limit],
+        identity=["paused", _bucket_identity(budget, pause), pause.unit, pause.limit],
         text=text + _reset_sentence(budget, at_us),
         fields={"event": "paused", "threshold": None, "command": pause.command}
         | _fields(budget, pause, at_us),
         urgency=float("inf"),
     )
+
+
+def _resumption_notice(pause: Pause, status: BudgetStatus, at_us: int) -> Notice:
+    budget = status.budget
+    return Notice(
+        identity=["resumed", _bucket_identity(budget, pause), pause.unit, pause.limit],
+        text=_headline(budget, "has resumed its calls", status),
+        fields={"event": "resumed", "threshold": None} | _fields(budget, status, at_us),
+        urgency=0,
+    )
+
+
+def _bucket_identity(budget: Budget, status: BudgetStatus | Pause) -> list[str]:
+    """Name a budget's bucket. Flags of different runs are told apart as their top-ups are."""
+    return [budget.top_up_key(status.bucket, status.unit).budget, status.bucket.stored_name]
+
+
+def _run_of(budget: Budget, status: BudgetStatus | Pause) -> str | None:
+    """Return the one run that a limit applies to. A file's budget may be shared by many."""
+    return status.bucket.run or (budget.run if budget.is_flag else None)
 
 
 def _post_body(notices: Sequence[Notice]) -> dict[str, object]:
@@ -359,8 +461,8 @@ def _literal(text: str) -> str:
 def _headline(budget: Budget, news: str, status: BudgetStatus | Pause) -> str:
     bucket = status.bucket
     places = []
-    if bucket.run:
-        places.append(f"run {_literal(bucket.run)}")
+    if run := _run_of(budget, status):
+        places.append(f"run {_literal(run)}")
     if bucket.case:
         places.append(f"case {_literal(show_case(bucket.case, bucket.arm))}")
     where = f" in {', '.join(places)}" if places else ""
@@ -387,7 +489,7 @@ def _fields(budget: Budget, status: BudgetStatus | Pause, at_us: int) -> dict[st
     return {
         "budget": budget.name,
         "per": budget.per,
-        "run": status.bucket.run,
+        "run": _run_of(budget, status),
         "case": status.bucket.case,
         "unit": status.unit,
         "spent": exact_amount(status.unit, status.spent),

@@ -5,24 +5,25 @@ import logging
 import os
 import ssl
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import aiohttp
 from yarl import URL
 
 from lanemeter.apis.registry import operation_of
 from lanemeter.budgets.balances import TOTAL
-from lanemeter.budgets.limits import Budget, BudgetStatus
+from lanemeter.budgets.limits import FLAG_PREFIX, Budget, BudgetStatus, Pause
 from lanemeter.calls import SECOND_US, UNTAGGED, Call
 from lanemeter.config.settings import Alert, Config
 from lanemeter.errors import UserError
 from lanemeter.ledger.database import LedgerError
 from lanemeter.ledger.ledger import Ledger, now_us
+from lanemeter.live_runs import LiveRun
 from lanemeter.state import ProxyState
 from lanemeter_exporters import Exporter
 from lanemeter_exporters.otel_settings import span_settings
@@ -41,6 +42,8 @@ READ_SECONDS = 4
 POST_SECONDS = 10
 FLUSH_SECONDS = 4
 READ_THREADS = 2
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,8 @@ async def telemetry(
     # A read of a stuck ledger keeps its thread after a timeout. Such reads must not use up the
     # event loop's own threads, which render /metrics and look up providers' addresses.
     read_threads = ThreadPoolExecutor(READ_THREADS, thread_name_prefix="telemetry reads")
-    webhooks = _webhooks(config, _AlertLedger(ledger, read_threads), budgets, state)
+    shows_runs = run is None
+    webhooks = _webhooks(config, _AlertLedger(ledger, read_threads, shows_runs), budgets, state)
     async with AsyncExitStack() as stack:
         stack.callback(read_threads.shutdown, wait=False, cancel_futures=True)
         exporters: list[Exporter] = []
@@ -149,7 +153,7 @@ async def telemetry(
             spans=spans,
             webhooks=webhooks,
             read_threads=read_threads,
-            shows_runs=run is None,
+            shows_runs=shows_runs,
         )
 
 
@@ -172,13 +176,14 @@ def _webhooks(
     webhooks = []
     for number, alert in enumerate(config.alerts, 1):
         name = f"alerts[{number}]"
-        watched = _watched_budgets(alert, name, budgets)
+        _check_budget_names(alert, name, budgets)
         url = webhook_url(alert, name, os.environ)
         webhook = Webhook(
             name,
             receivers.setdefault(url, Receiver(url)),
             thresholds=alert.thresholds,
-            budgets=watched,
+            budgets=budgets,
+            only=alert.budgets,
             ledger=ledger,
             state=state,
         )
@@ -192,6 +197,7 @@ class _AlertLedger:
 
     ledger: Ledger
     read_threads: Executor
+    shows_runs: bool
 
     def now_us(self) -> int:
         return now_us()
@@ -199,8 +205,17 @@ class _AlertLedger:
     async def statuses(
         self, budgets: Sequence[Budget], at_us: int, since_us: int
     ) -> Sequence[BudgetStatus]:
-        read = partial(self.ledger.reader.balances.statuses, budgets, at_us, since_us=since_us)
-        return await asyncio.get_running_loop().run_in_executor(self.read_threads, read)
+        balances = self.ledger.reader.balances
+        return await self._read(partial(balances.statuses, budgets, at_us, since_us=since_us))
+
+    async def live_runs(self) -> Sequence[LiveRun]:
+        return await self._read(self.ledger.live_runs.read) if self.shows_runs else ()
+
+    async def paused_budget(self, pause: Pause) -> Budget | None:
+        return await self._read(partial(self.ledger.reader.paused_budget, pause))
+
+    async def resumed_status(self, budget: Budget, pause: Pause) -> BudgetStatus | None:
+        return await self._read(partial(self.ledger.reader.resumed_status, budget, pause, now_us()))
 
     async def claim(self, keys: Sequence[str]) -> set[str]:
         return await self.ledger.claim_alerts(keys) if keys else set()
@@ -208,17 +223,18 @@ class _AlertLedger:
     async def release(self, keys: Sequence[str]) -> None:
         await self.ledger.release_alerts(keys)
 
+    async def _read(self, read: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self.read_threads, read)
 
-def _watched_budgets(alert: Alert, name: str, budgets: Sequence[Budget]) -> Sequence[Budget]:
-    if alert.budgets is None:
-        return budgets
+
+def _check_budget_names(alert: Alert, name: str, budgets: Sequence[Budget]) -> None:
     known = [budget.name for budget in budgets]
-    for wanted in alert.budgets:
-        if wanted not in known:
+    for wanted in alert.budgets or ():
+        # A flag's budget may be that of a run which has yet to start.
+        if wanted not in known and not wanted.startswith(FLAG_PREFIX):
             raise UserError(
                 f"{name}: unknown budget {wanted!r}; the budgets are {', '.join(known) or 'none'}"
             )
-    return [budget for budget in budgets if budget.name in alert.budgets]
 
 
 def _webhook_session(ca_bundle: str | None) -> aiohttp.ClientSession:

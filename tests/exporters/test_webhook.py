@@ -9,11 +9,12 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from exporters.scrapes import scrape
-from lanemeter.budgets.balances import TOTAL
-from lanemeter.budgets.limits import LimitKey
+from lanemeter.budgets.balances import TOTAL, bucket_of
+from lanemeter.budgets.limits import Budget, LimitKey, Pause
 from lanemeter.calls import HOUR_US, call_id
 from lanemeter.config.loading import load_config
 from lanemeter.errors import UserError
+from lanemeter.ledger.ledger import now_us
 from lanemeter.proxy import running_proxy
 from lanemeter.state import ProxyState
 from lanemeter.telemetry import telemetry
@@ -55,15 +56,16 @@ class Hook:
 async def hook(aiohttp_server, monkeypatch):
     monkeypatch.setattr("lanemeter_exporters.webhook.CHECK_SECONDS", 0.02)
     monkeypatch.setattr("lanemeter_exporters.webhook.GAP_SECONDS", 0.01)
+    monkeypatch.setattr("lanemeter.server.lease.HEARTBEAT_SECONDS", 0.05)
     receiver, application = Hook(), web.Application()
     application.router.add_post("/secret", receiver.take)
     receiver.url = str((await aiohttp_server(application)).make_url("/secret"))
     return receiver
 
 
-def proxy(site):
+def proxy(site, run=None):
     """Unlike `site.serve`, it can be left, which sends all that it owes."""
-    return running_proxy(load_config(site.config), host="127.0.0.1", port=0)
+    return running_proxy(load_config(site.config), host="127.0.0.1", port=0, run=run)
 
 
 async def test_each_threshold_is_posted_once_across_processes_and_restarts(hook, site, ledger_url):
@@ -190,7 +192,94 @@ async def test_a_pause_is_posted_once_with_its_command_and_shows_in_metrics_unti
     await site.proxy.ledger.top_up(pause.key, 100 * CENT)
     assert await paused == {200: 2}
     await eventually(lambda: shows(0))
-    assert len(hook.posts) == 2
+    await hook.got(3)
+    assert hook.seen("event")[2:] == [("resumed",)]
+
+
+@pytest.mark.parametrize("run_has_the_alert", [False, True])
+async def test_a_runs_pause_and_resumption_are_posted_once_by_two_replicas(hook, site, ledger_url, run_has_the_alert):
+    location, alert = f'ledger = "{ledger_url}"', hook.alert(thresholds=1)
+    site.configure(location, alert)
+    async with proxy(site) as one, proxy(site):
+        site.configure(location, budget(per="run", usd=0.1, on_empty="pause"), alert * run_has_the_alert)
+        async with proxy(site, run="r") as run:
+            await site.call(url=run.url)
+            await hook.got(1)
+            paused = asyncio.create_task(site.call(url=run.url))
+            await hook.got(2)
+            await one.ledger.top_up(run.state.pauses[0].key, 100 * CENT)
+            assert (await paused).status == 200
+    assert hook.seen("event", "run", "limit") == [
+        ("threshold", "r", "0.1"),
+        ("paused", "r", "0.1"),
+        ("resumed", "r", "1.1"),
+    ]
+    assert hook.posts[2]["text"].startswith("lanemeter: budget `cap` has resumed its calls in run `r`: $0.")
+
+
+async def test_a_run_that_ends_while_paused_has_not_resumed_even_after_a_top_up(hook, site):
+    site.configure(hook.alert(thresholds=1))
+    async with proxy(site) as serve:
+        site.configure(budget(per="day", usd=0.1, on_empty="pause"))
+        async with proxy(site, run="r") as run:
+            await site.call(url=run.url)
+            await hook.got(1)
+            paused = asyncio.create_task(site.call(url=run.url))
+            await hook.got(2)
+            [pause] = run.state.pauses
+            run.gate.stop_pausing()
+            assert (await paused).status == 403
+        await serve.ledger.top_up(pause.key, 100 * CENT)
+        await site.call(url=serve.url, run="another")
+    assert hook.seen("event") == [("threshold",), ("paused",)]
+    assert "Run `r` is waiting." in hook.posts[1]["text"]
+
+
+async def test_killed_runs_have_not_resumed_and_their_flags_are_told_apart(hook, site):
+    site.configure(hook.alert(budgets="cli:all-total"))
+    flag = Budget("cli:all-total", {"usd": 0}, pauses=True)
+    figures = {"since_us": now_us(), "calls": 1, "spent": 0, "limit": 0, "command": "", "message": ""}
+    async with proxy(site) as serve:
+        ledger = serve.ledger
+        for run in "ab":
+            await ledger.join(f"run-{run}", run, [replace(flag, run=run), Budget("unwatched", {"usd": 0}, run=run)])
+            pauses = [
+                Pause(budget=name, bucket=TOTAL, unit="usd", run=run, **figures) for name in (flag.name, "unwatched")
+            ]
+            await ledger.announce_pauses(f"run-{run}", pauses)
+        await hook.got(2)
+        await ledger.top_up(replace(flag, run="a").top_up_key(TOTAL, "usd"), CENT)
+        await ledger._database.write("UPDATE processes SET seen_us = 0 WHERE id LIKE 'run-%'")
+    assert hook.seen("event", "run") == [("paused", "a"), ("paused", "b")]
+
+
+async def test_a_window_that_resets_resumes_a_pause_only_once_a_call_goes_on(site):
+    await site.serve(budget(per="hour", usd=1))
+    [rule], earlier_us = site.proxy.budgets, now_us() - 2 * HOUR_US
+    figures = {
+        "since_us": earlier_us,
+        "calls": 1,
+        "spent": 100 * CENT,
+        "limit": 100 * CENT,
+        "command": "",
+        "message": "",
+    }
+    pause = Pause(budget="cap", bucket=bucket_of("hour", None, None, earlier_us), unit="usd", **figures)
+    reader = site.proxy.ledger.reader
+    assert reader.resumed_status(rule, pause, now_us()) is None
+    await site.call()
+    [row] = await site.rows()
+    assert reader.resumed_status(rule, pause, row.started_us).spent == 10 * CENT
+
+
+async def test_a_runs_calls_count_towards_the_thresholds_of_serve(hook, site):
+    site.configure(budget("team", per="day", usd=0.25), hook.alert())
+    async with proxy(site):
+        site.configure()
+        async with proxy(site, run="r") as run:
+            await site.statuses(2, urls=[run.url])
+            await hook.got(1)
+    assert hook.seen("budget", "threshold", "run") == [("team", 0.8, None)]
 
 
 async def test_a_failed_post_is_retried_and_the_url_is_never_logged(hook, site, caplog):

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 import msgspec
 
-from lanemeter.budgets.balances import Bucket
-from lanemeter.budgets.limits import Budget, LaneBalances, Pause
+from lanemeter.budgets.balances import Bucket, bucket_of, window_us
+from lanemeter.budgets.limits import Budget, BudgetStatus, LaneBalances, Pause
 from lanemeter.calls import call_id
 from lanemeter.cases import CaseKey, CaseReport, RunCheck, RunCounts, TrialScores
 from lanemeter.ledger import tables
@@ -87,6 +87,12 @@ _SCORED = "case_reports WHERE run = ANY($1) AND score IS NOT NULL"
 _LAST_PAUSES = f"""
     SELECT note FROM process_notes WHERE kind = '{PAUSES}'
         AND (process IN ({{live}}) OR process IN (SELECT process FROM budgets WHERE run = ANY($1)))
+"""
+# The COALESCE keeps the database on the index of ids, which sort by time.
+_FORWARDED_SINCE = """
+    SELECT 1 FROM calls
+    WHERE id >= $1 AND outcome <> 'refused' AND COALESCE(run, '') = ANY($2) AND $3 IN ('', "case")
+    ORDER BY id LIMIT 1
 """
 _EXPECTS_CASES = "EXISTS (SELECT 1 FROM expected_cases WHERE run = name)"
 _REPORTS_RESULTS = """
@@ -202,6 +208,34 @@ class LedgerReader(CallReader):
         """Return the pauses in all live proxies, as of their last heartbeats."""
         found = self._database.fetch(live_notes(self._database.dialect, PAUSES))
         return [pause for (note,) in found for pause in _PAUSES.decode(note)]
+
+    def paused_budget(self, pause: Pause) -> Budget | None:
+        """Return the budget that a pause names: its run's own, or else that of `serve`."""
+        named = (each for each in self.budgets(run=pause.run) if each.name == pause.budget)
+        return next((each for each in named if each.run in (None, pause.run)), None)
+
+    def resumed_status(self, budget: Budget, pause: Pause, now_us: int) -> BudgetStatus | None:
+        """Return a paused limit's status, if it has been raised or reset and calls have gone on.
+
+        That a pause is gone shows neither: its run may have been killed, or have given up.
+        """
+        bucket = pause.bucket
+        window = window_us(budget.per, now_us)
+        has_reset = bucket_of(budget.per, None, None, now_us).window != bucket.window
+        key = budget.top_up_key(bucket, pause.unit)
+        sql = "SELECT MAX(added_us) FROM top_ups WHERE budget = $1 AND bucket = $2 AND unit = $3"
+        [(topped_up_us,)] = self._database.fetch(sql, key.budget, key.bucket.stored_name, key.unit)
+        since_us = window[0] if window and has_reset else topped_up_us
+        if since_us is None:
+            return None
+        runs = [pause.run or "", *pause.other_runs]
+        if not self._database.fetch(_FORWARDED_SINCE, call_id(since_us), runs, bucket.case or ""):
+            return None
+        for status in self.balances.statuses([budget], now_us, since_us=since_us, run=bucket.run):
+            place = (status.bucket.run, status.bucket.case, status.unit)
+            if place == (bucket.run, bucket.case, pause.unit):
+                return status if has_reset or status.limit > pause.limit else None
+        return None
 
     # Runs and cases
 
