@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -15,7 +16,20 @@ import pytest
 import yaml
 from aiohttp import web
 
-from rig import DONE, PRICE, ROOT, answer, budget, delta, eventually, needs_program, prompt, table, unused_port
+from rig import (
+    DONE,
+    LANEMETER,
+    PRICE,
+    ROOT,
+    answer,
+    budget,
+    delta,
+    eventually,
+    needs_program,
+    prompt,
+    table,
+    unused_port,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +59,7 @@ class Monitoring:
 
     async def alertmanager(self, webhook):
         config = yaml.safe_load((SHIPPED / "alertmanager.yml").read_text())
-        config["route"] |= {"group_wait": "0s"}
+        config["route"] |= {"group_wait": "0s", "group_interval": "1s"}
         config["receivers"][0]["webhook_configs"][0]["url"] = webhook
         return await self._start("prometheus-alertmanager", config, "--storage.path=am", "--cluster.listen-address=")
 
@@ -243,24 +257,81 @@ async def test_every_panel_and_variable_has_data_under_example_traffic(site, sta
                 assert series and all(series), variable["name"]
 
 
-async def test_spending_past_80_percent_makes_alertmanager_post_to_its_webhook(site, monitoring, aiohttp_server):
-    alerts, application = [], web.Application()
+CALL_FOR_EACH_LINE = f"""
+import os, sys, urllib.request
+for lane in sys.stdin:
+    url = os.environ[f"LANEMETER_{{lane.strip()}}_URL"] + "/chat/completions"
+    urllib.request.urlopen(url, {json.dumps(prompt()).encode()!r}).read()
+"""
+
+
+async def test_a_run_that_pauses_and_is_topped_up_fires_and_clears_only_its_own_alerts(
+    site, monitoring, aiohttp_server
+):
+    alerts, posts, application = [], [], web.Application()
 
     async def take(request):
-        alerts.extend((await request.json())["alerts"])
+        body = await request.json()
+        alerts.extend(body.get("alerts", ()))
+        if "lanemeter" in body:
+            posts.extend([body["lanemeter"], *body["lanemeter"].get("others", ())])
         return web.Response()
 
-    application.router.add_post("/", take)
-    alertmanager = await monitoring.alertmanager(str((await aiohttp_server(application)).make_url("/")))
-    port = unused_port()
-    site.configure(budget("judge-per-run", lane="judge", per="run", usd=1), prices=PRICE)
-    await site.spawn("--port", port)
-    await site.statuses(7, lane="judge", run="r")
-    await monitoring.prometheus([port], [alertmanager])
-    await monitoring.scraped()
-    assert (await monitoring.ask("query", query='ALERTS{alertstate="firing"}'))["result"] == []
+    async def run(name, *flags):
+        command = "--", sys.executable, "-c", CALL_FOR_EACH_LINE
+        return await site.start(LANEMETER, "run", "--name", name, *flags, *command, stdin=asyncio.subprocess.PIPE)
 
-    await site.statuses(2, lane="judge", run="r")
-    [alert] = await eventually(lambda: alerts, 90)
-    assert (alert["labels"]["alertname"], alert["labels"]["severity"]) == ("LanemeterBudgetNearlySpent", "warning")
-    assert re.fullmatch(r"Budget judge-per-run has spent [89]0% of its usd limit\.", alert["annotations"]["summary"])
+    async def labels_in(query, label):
+        return {each["metric"].get(label) for each in (await monitoring.ask("query", query=query))["result"]}
+
+    async def shows(query, label, *expected):
+        async def check():
+            return await labels_in(query, label) == set(expected)
+
+        await eventually(check, 60)
+
+    async def told(status, name):
+        def find():
+            return [each for each in alerts if (each["status"], each["labels"]["alertname"]) == (status, name)]
+
+        return (await eventually(find, 60))[0]["annotations"]["summary"]
+
+    application.router.add_post("/", take)
+    receiver = str((await aiohttp_server(application)).make_url("/"))
+    port = unused_port()
+    # All three processes read this file, and so have the same budget and the same webhook.
+    judge = budget("judge", lane="judge", per="run", usd=0.5, on_empty="pause")
+    site.configure(judge, table("[[alerts]]", url=receiver), prices=PRICE)
+    await site.spawn("--port", port)
+    steady, pausing = await run("steady", "--budget", "agent=50"), await run("pausing")
+    await monitoring.prometheus([port], [await monitoring.alertmanager(receiver)])
+    await shows("lanemeter_run_start_timestamp_seconds", "run", "steady", "pausing")
+
+    # $6 would be a spike, were it not under the run's own budget.
+    steady.stdin.write(b"AGENT\n" * 60)
+    pausing.stdin.write(b"JUDGE\n" * 4)
+    assert await told("firing", "LanemeterBudgetNearlySpent") == "Budget judge has spent 80% of its usd limit."
+    await shows("lanemeter_run_cost_usd == 6", "run", "steady")
+    pausing.stdin.write(b"JUDGE\n" * 2)
+    summary = await told("firing", "LanemeterBudgetPaused")
+    assert summary == "Budget judge has paused run pausing. Calls waiting for a top-up: 1."
+
+    [pause] = await eventually(lambda: [each for each in posts if each["event"] == "paused"])
+    assert (await site.cli("budget", "add", "judge", "5", "--run", pause["run"]))[0] == 0
+    await told("resolved", "LanemeterBudgetPaused")
+    for process in (steady, pausing):
+        process.stdin.close()
+        assert await process.wait() == 0
+    await shows("lanemeter_run_start_timestamp_seconds", "run")
+    await shows("ALERTS", "alertname")
+    await site.stop()
+
+    ever_fired = await labels_in('count_over_time(ALERTS{alertstate="firing"}[1h])', "alertname")
+    assert ever_fired == {"LanemeterBudgetNearlySpent", "LanemeterBudgetPaused"}
+    assert {each["labels"]["alertname"] for each in alerts} == ever_fired
+    assert Counter((each["event"], each["threshold"], each["run"]) for each in posts) == {
+        ("threshold", 0.8, "pausing"): 1,
+        ("threshold", 1, "pausing"): 1,
+        ("paused", None, "pausing"): 1,
+        ("resumed", None, "pausing"): 1,
+    }
