@@ -36,6 +36,7 @@ from lanemeter.state import ProxyState
 log = logging.getLogger("lanemeter.alerts")
 
 CHECK_SECONDS = 1.0
+RUNS_PER_CHECK = 40  # more live runs are read less often, so that they cost no more CPU
 GAP_SECONDS = 1.0  # between posts to one URL, as Slack takes one a second
 MAX_RETRY_SECONDS = 60.0
 MAX_RETRY_AFTER_SECONDS = 3600.0
@@ -245,6 +246,9 @@ class Webhook:
     async def _follow_runs(self) -> None:
         """Read the live runs, and make a check due for each that has called, started or ended."""
         now_us = self._ledger.now_us()
+        rest_us = len(self._runs) // RUNS_PER_CHECK * CHECK_SECONDS * SECOND_US
+        if 0 <= now_us - self._runs_read_us < rest_us:
+            return
         runs = {run.name: run for run in await self._ledger.live_runs()}
         for name, run in (self._runs | runs).items():
             if runs.get(name) != self._runs.get(name):
