@@ -480,13 +480,14 @@ def _run_budgets(live: RunsSnapshot, of_serve: Sequence[Budget], at_us: int) -> 
     for run in live.runs:
         shown += _fullest_limits(statuses[run.name], {"run": run.name})
         own = run.own_budgets(of_serve)
-        budgets = run.unshared_budgets(of_serve)
-        for budget in budgets:
+        # Two that have one name make one series, as their limits do.
+        budgets = {budget.name: budget for budget in run.unshared_budgets(of_serve)}
+        for budget in budgets.values():
             labels = {"run": run.name, "budget": budget.name}
             owner = "run" if budget in own else "serve"
             named.append((labels, budget))
             info.append((labels | _kind(budget) | {"owner": owner}, 1))
-        waiting = {budget.name: 0 for budget in budgets} | _paused_calls(run.pauses)
+        waiting = dict.fromkeys(budgets, 0) | _paused_calls(run.pauses)
         paused += [({"run": run.name, "budget": name}, calls) for name, calls in waiting.items()]
     yield from _limit_families("run_budget", shown)
     yield _family("run_budget_info", "Always 1.", info)

@@ -196,17 +196,20 @@ async def test_a_pause_is_posted_once_with_its_command_and_shows_in_metrics_unti
     assert hook.seen("event")[2:] == [("resumed",)]
 
 
-@pytest.mark.parametrize("run_has_the_alert", [False, True])
-async def test_a_runs_pause_and_resumption_are_posted_once_by_two_replicas(hook, site, ledger_url, run_has_the_alert):
+@pytest.mark.parametrize(("usd_of_serve", "usd_of_run", "run_has_the_alert"), [(5, 0.1, False), (0.1, 5, True)])
+async def test_a_runs_pause_and_resumption_are_posted_once_by_two_replicas(
+    hook, site, ledger_url, usd_of_serve, usd_of_run, run_has_the_alert
+):
     location, alert = f'ledger = "{ledger_url}"', hook.alert(thresholds=1)
-    site.configure(location, alert)
+    site.configure(location, budget(per="run", usd=usd_of_serve, on_empty="pause"), alert)
     async with proxy(site) as one, proxy(site):
-        site.configure(location, budget(per="run", usd=0.1, on_empty="pause"), alert * run_has_the_alert)
+        site.configure(location, budget(per="run", usd=usd_of_run, on_empty="pause"), alert * run_has_the_alert)
         async with proxy(site, run="r") as run:
             await site.call(url=run.url)
             await hook.got(1)
             paused = asyncio.create_task(site.call(url=run.url))
             await hook.got(2)
+            assert (await scrape(site, one.url))("run_budget_limit") == 0.1
             await one.ledger.top_up(run.state.pauses[0].key, 100 * CENT)
             assert (await paused).status == 200
     assert hook.seen("event", "run", "limit") == [

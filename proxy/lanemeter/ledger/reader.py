@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 import msgspec
 
 from lanemeter.budgets.balances import Bucket, bucket_of, window_us
-from lanemeter.budgets.limits import Budget, BudgetStatus, LaneBalances, Pause
+from lanemeter.budgets.limits import Budget, BudgetStatus, LaneBalances, Pause, Snapshot
 from lanemeter.calls import call_id
 from lanemeter.cases import CaseKey, CaseReport, RunCheck, RunCounts, TrialScores
 from lanemeter.ledger import tables
@@ -210,9 +210,19 @@ class LedgerReader(CallReader):
         return [pause for (note,) in found for pause in _PAUSES.decode(note)]
 
     def paused_budget(self, pause: Pause) -> Budget | None:
-        """Return the budget that a pause names: its run's own, or else that of `serve`."""
-        named = (each for each in self.budgets(run=pause.run) if each.name == pause.budget)
-        return next((each for each in named if each.run in (None, pause.run)), None)
+        """Return a pause's budget. If its run and `serve` both use the name, the limit tells."""
+        sql = "SELECT definition FROM budgets WHERE name = $1 AND run IN ('', $2)"
+        found = self._database.fetch(sql, pause.budget, pause.run or "")
+        named = (_BUDGET.decode(definition) for (definition,) in found)
+        alike = [each for each in named if each.per == pause.bucket.per and each.pauses]
+        snapshot = Snapshot(top_ups=self.balances.top_ups())
+        return min(
+            (each for each in alike if pause.unit in each.limits),
+            key=lambda each: abs(
+                snapshot.fixed_limit(each, pause.bucket, pause.unit) - pause.limit
+            ),
+            default=None,
+        )
 
     def resumed_status(self, budget: Budget, pause: Pause, now_us: int) -> BudgetStatus | None:
         """Return a paused limit's status, if it has been raised or reset and calls have gone on.
