@@ -22,7 +22,7 @@ class LiveRun(Struct, omit_defaults=True):
 
     def own_budgets(self, of_serve: Collection[Budget]) -> list[Budget]:
         """Return its budgets, less those that repeat one of `serve`'s, as the same file gives."""
-        return [each for each in self.budgets.values() if replace(each, run=None) not in of_serve]
+        return [each for each in self.budgets.values() if not any(map(each.repeats, of_serve))]
 
     def unshared_budgets(self, of_serve: Collection[Budget]) -> list[Budget]:
         """Return its own budgets, and its own bucket of each per-run budget of `serve`."""

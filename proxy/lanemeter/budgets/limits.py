@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lanemeter.budgets.balances import Balance, Bucket, Per, joined_cases
 from lanemeter.budgets.holds import ModelHistory
@@ -121,6 +122,20 @@ class Budget(Struct, frozen=True, omit_defaults=True):
             bucket = bucket._replace(arm="")
         needs_run = self.is_flag and self.run and self.per not in ("run", "case")
         return LimitKey(f"{self.name}\t{self.run}" if needs_run else self.name, bucket, unit)
+
+    def repeats(self, other: "Budget") -> bool:
+        """Whether this is the other budget again, as when two processes have read one file.
+
+        A run's flag is its own even if it reads the same, since it has its own top-ups.
+        """
+        if self.is_flag and self.run != other.run:
+            return False
+        return self._terms == other._terms
+
+    @property
+    def _terms(self) -> "Budget":
+        """What it allows, without whose it is and how it keeps cases whole."""
+        return replace(self, run=None, is_serves=False, quiet_us=0, new_cases_until=None)
 
     def covers(self, lane: str) -> bool:
         return self.lanes is None or lane in self.lanes

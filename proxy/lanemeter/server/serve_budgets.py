@@ -26,8 +26,7 @@ class ServeBudgets:
         self._ledger = ledger
         self._process = process
         self._run = run
-        # The run may have read the same file. Its flags are its own, with their own top-ups.
-        self._own = [_terms(budget) for budget in own if not budget.is_flag]
+        self._own = own
         self._bind = bind
         self._binding: list[Budget] = []
 
@@ -38,7 +37,7 @@ class ServeBudgets:
         binding: list[Budget] = []
         for budget in served:
             only_warns = not (budget.blocks or budget.is_pace)
-            if not only_warns and _terms(budget) not in (*self._own, *map(_terms, binding)):
+            if not only_warns and not any(map(budget.repeats, (*self._own, *binding))):
                 binding.append(replace(budget, is_serves=True))
         added = [budget for budget in binding if budget not in self._binding]
         dropped = [budget for budget in self._binding if budget not in binding]
@@ -51,11 +50,6 @@ class ServeBudgets:
             log.warning("a `lanemeter serve` has gone, and with it %s", _described(dropped))
         if added:
             log.info("a `lanemeter serve` on this ledger binds this run: %s", _described(added))
-
-
-def _terms(budget: Budget) -> Budget:
-    """Return what a budget allows, without whose it is and how it keeps cases whole."""
-    return replace(budget, run=None, is_serves=False, quiet_us=0, new_cases_until=None)
 
 
 def _described(budgets: Iterable[Budget]) -> str:
