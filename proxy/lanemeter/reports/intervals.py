@@ -90,7 +90,7 @@ def student_t(freedom: int) -> float:
     return sum(term / freedom**power for power, term in enumerate(terms))
 
 
-def estimate(costs: Sequence[float], cases: int) -> Estimate:
+def estimate(costs: Sequence[float], cases: float) -> Estimate:
     """Return the sum of that many new cases, from the costs of those seen.
 
     The interval is a Bayesian bootstrap in closed form, so it takes in both the doubt about the
@@ -111,7 +111,7 @@ def estimate(costs: Sequence[float], cases: int) -> Estimate:
     )
 
 
-def _quantile(costs: Sequence[float], cases: int, z: float) -> float:
+def _quantile(costs: Sequence[float], cases: float, z: float) -> float:
     """Return a quantile of a Pólya urn's sum, from three moments (Wilson–Hilferty)."""
     seen = len(costs)
     mean = statistics.fmean(costs)
