@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import date
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -171,10 +172,12 @@ class Spend:
                 fail_score_below=_text(fail_score_below),
             ).record
 
-    def forecast(self, run: str, *, cases: int) -> ForecastRecord:
-        """Return what a sweep of that many cases will cost, from the pilot `run`."""
+    def forecast(
+        self, run: str, *, cases: int | None = None, usd: Decimal | float | str | None = None
+    ) -> ForecastRecord:
+        """Return what that many cases will cost, or how many `usd` buys, from the pilot `run`."""
         with open_context(self._config) as context:
-            return forecast(context, run, cases=cases).record
+            return forecast(context, run, cases=cases, usd=_text(usd)).record
 
 
 def _text(value: object) -> str | None:

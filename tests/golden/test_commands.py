@@ -68,6 +68,8 @@ COMMANDS = {
         "forecast candidate --cases 50 --format json",
         "forecast troubled --cases 20",
         "forecast misc --cases 10",
+        "forecast baseline --usd 20",
+        "forecast troubled --usd 20",
         "forecast baseline",
     ],
     "budget_list": [

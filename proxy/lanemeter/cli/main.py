@@ -27,7 +27,7 @@ COMMANDS = MappingProxyType(
             "reports.compare",
             "Compare two runs, or two values of a tag, in cost and score.",
         ),
-        "forecast": ("reports.forecast", "Predict a sweep's cost from a pilot."),
+        "forecast": ("reports.forecast", "Predict a sweep's cost, or its size, from a pilot."),
         "reconcile": ("reports.reconcile", "Check the ledger against a provider's export."),
         "export": ("cli.export", "Write usage in Harbor's or Kiln's format."),
         "prices": ("cli.prices", "Show a model's rates, or update the catalogue."),

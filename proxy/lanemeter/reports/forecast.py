@@ -1,9 +1,17 @@
-"""`lanemeter forecast`: what a sweep will cost, from a pilot's whole cases, and budgets to set."""
+"""`lanemeter forecast`: what a sweep will cost, or what some money buys, and what it can show.
+
+It goes by a pilot's whole cases, and takes the sweep to have the pilot's arms and trials. A
+sample's cases tend to cost and score alike, so they count as one observation.
+"""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+import statistics
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from itertools import chain
+from types import MappingProxyType
 from typing import Annotated, NamedTuple, TypedDict
 
 from rich.console import RenderableType
@@ -13,19 +21,29 @@ from lanemeter.calls import BATCH_API, STANDARD_LANES
 from lanemeter.errors import UserError
 from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.selection import Selection
-from lanemeter.money import round_up
+from lanemeter.money import round_up, show_usd, typed_amount
 from lanemeter.reports import terminal
 from lanemeter.reports.cases import Case, Cases
 from lanemeter.reports.context import Context, known_run
-from lanemeter.reports.formatting import NO_CALLS, dollars, show_cost, show_dollars
-from lanemeter.reports.intervals import Estimate, estimate
-from lanemeter.reports.options import Argument, Option, TableOrJson
+from lanemeter.reports.formatting import NO_CALLS, dollars, show_cost, show_dollars, show_score
+from lanemeter.reports.intervals import CONFIDENCE, Estimate, estimate
+from lanemeter.reports.options import Argument, Option, TableOrJson, parse_usd
 from lanemeter.reports.overview import Overview, read_overview
+from lanemeter.reports.power import POWER, Basis, smallest_difference
+from lanemeter.reports.scores import by_sample, show_coverage
 from lanemeter.reports.tally import Figure, Tally, total_of
-from lanemeter.text import plural
+from lanemeter.text import plural, some_of
 
-ENOUGH_CASES = 30
+ENOUGH_SAMPLES = 30
 MAX_CASES = 10**9
+_ASSUMPTIONS: Mapping[Basis, str] = MappingProxyType(
+    {
+        "paired": "That is between its arms, paired by sample as they were in the pilot.",
+        "unpaired": "That assumes no gain from pairing by sample, so it is usually cautious.",
+        "worst_case": "The pilot has no scores that differ, so that assumes pass or fail at even "
+        "odds, and no gain from pairing by sample.",
+    }
+)
 
 
 class EstimateRecord(TypedDict):
@@ -48,11 +66,34 @@ class PilotRecord(TypedDict):
     unknown: int
 
 
+class PurchaseRecord(TypedDict):
+    """How many cases some money buys. `low` and `high` bound the 90% interval."""
+
+    usd: Decimal | None
+    expected: int
+    low: int
+    high: int
+
+
+class DifferenceRecord(TypedDict):
+    """The smallest difference in score that `compare` will show, with the chance `power`."""
+
+    size: float
+    confidence: float
+    power: float
+    basis: Basis
+    fail_score_below: str  # the threshold that fails a drop of that size as often
+
+
 class ForecastRecord(TypedDict):
-    cases: int
+    cases: int  # as given, or the low end of what the money buys
+    samples: int
+    buys: PurchaseRecord | None
+    difference: DifferenceRecord | None
     pilot: PilotRecord
     lanes: list[LaneEstimateRecord]
     total: EstimateRecord
+    flags: list[str]
     warnings: list[str]
 
 
@@ -64,37 +105,66 @@ class Forecast(NamedTuple):
     total: Tally
 
 
-def forecast(context: Context, run: str, *, cases: int) -> Forecast:
-    """Return what that many more cases will cost, going by the pilot `run`."""
+class _Costs(NamedTuple):
+    """What a pilot's whole cases cost, in one lane or in all."""
+
+    of_cases: list[float]
+    of_samples: list[float]
+    cases_per_sample: int
+
+    def of_sweep(self, cases: int) -> Estimate:
+        total = estimate(self.of_samples, cases / self.cases_per_sample)
+        return total._replace(per_case=round(total.per_case / self.cases_per_sample))
+
+
+def forecast(
+    context: Context, run: str, *, cases: int | None = None, usd: str | None = None
+) -> Forecast:
+    """Return the forecast for that many cases, or for as many as `usd` buys, from a pilot `run`."""
     run = known_run(context.ledger, run)
-    if not 1 <= cases <= MAX_CASES:
+    if (cases is None) == (usd is None):
+        raise UserError("give either --cases, the size of the sweep, or --usd, what it may cost")
+    if cases is not None and not 1 <= cases <= MAX_CASES:
         raise UserError(f"cases: expected a number from 1 to {MAX_CASES:,}, got {cases}")
+    nanousd = None if usd is None else parse_usd("usd", usd)
     overview = read_overview(context, Selection(run=run))
     pilot = overview.cases
     whole = [case for case in pilot if case.is_whole]
     pilot_record = _pilot_record(run, pilot, len(whole))
     at_once = _peak_concurrency(context.ledger, run)
 
-    def estimate_record(basis: Tally, costs: Sequence[float], lanes: list[str]) -> EstimateRecord:
-        # At some moment of a long sweep, every call in flight is in the same lane.
-        holds = at_once * overview.largest_hold("usd", lanes)
-        headroom = max(holds, reserve_for(costs, at_once=max(1, at_once)))
-        return _estimate_record(estimate(costs, cases), basis.cost, headroom)
-
     lanes = list(overview.totals.lanes)
-    costs = {lane: _costs(pilot, whole, lane) for lane in lanes}
     bases = {lane: _basis(pilot, whole, lane) for lane in lanes}
-    total_costs = [sum(parts) for parts in zip(*costs.values(), strict=True)]
     total = total_of(bases.values())
     total.bypassed = overview.totals.total.bypassed
+    total_costs = _costs(pilot, whole, lanes)
+    buys = None
+    if nanousd is not None:
+        _check_cost_is_known(total, bases)
+        buys = _purchase(total_costs, nanousd)
+    size = buys["low"] if buys else cases or 0
+    samples = -(-size // total_costs.cases_per_sample)
+
+    def estimate_record(basis: Tally, lanes: list[str]) -> EstimateRecord:
+        costs = _costs(pilot, whole, lanes)
+        # At some moment of a long sweep, every call in flight is in the same lane.
+        holds = at_once * overview.largest_hold("usd", lanes)
+        headroom = max(holds, reserve_for(costs.of_cases, at_once=max(1, at_once)))
+        return _estimate_record(costs.of_sweep(size), basis.cost, headroom)
+
+    estimates: list[LaneEstimateRecord] = [
+        {"lane": lane, **estimate_record(bases[lane], [lane])} for lane in lanes
+    ]
     record: ForecastRecord = {
-        "cases": cases,
+        "cases": size,
+        "samples": samples,
+        "buys": buys,
+        "difference": _difference_record(whole, samples),
         "pilot": pilot_record,
-        "lanes": [
-            {"lane": lane, **estimate_record(bases[lane], costs[lane], [lane])} for lane in lanes
-        ],
-        "total": estimate_record(total, total_costs, lanes),
-        "warnings": _warnings(pilot_record, overview),
+        "lanes": estimates,
+        "total": estimate_record(total, lanes),
+        "flags": _budget_flags(estimates, nanousd),
+        "warnings": _warnings(pilot_record, len(total_costs.of_samples), overview),
     }
     return Forecast(record, bases, total)
 
@@ -102,11 +172,14 @@ def forecast(context: Context, run: str, *, cases: int) -> Forecast:
 def command(
     context: Context,
     run: Annotated[str, Argument("RUN", "The pilot.")],
-    cases: Annotated[int, Option("N", "How many cases the sweep will run.")],
+    cases: Annotated[int | None, Option("N", "How many cases the sweep will run.")] = None,
+    usd: Annotated[
+        str | None, Option("AMOUNT", "In place of --cases: what the sweep may cost.")
+    ] = None,
     form: TableOrJson = "table",
 ) -> None:
-    """Predict a sweep's cost from a pilot, with a 90% interval and the budgets to set."""
-    result = forecast(context, run, cases=cases)
+    """Predict a sweep's cost or size from a pilot, the difference it can show, and its flags."""
+    result = forecast(context, run, cases=cases, usd=usd)
     if form == "json":
         terminal.print_json(result.record)
     else:
@@ -150,15 +223,23 @@ def _peak_concurrency(ledger: LedgerReader, run: str) -> int:
     return peak
 
 
-def _costs(pilot: Cases, whole: Sequence[Case], lane: str) -> list[float]:
-    """Return each whole case's cost in a lane, with a share of the calls that have no case id."""
-    without_case = pilot.without_case.get(lane, Tally()).known_nanousd
+def _costs(pilot: Cases, whole: Sequence[Case], lanes: Sequence[str]) -> _Costs:
+    """Return the costs in these lanes, each with a share of the calls that have no case id."""
+    without_case = sum(pilot.without_case.get(lane, Tally()).known_nanousd for lane in lanes)
     spent = sum(case.known_nanousd for case in pilot)
-    costs = []
+    of_cases = []
+    samples = defaultdict(list)
     for case in whole:
         share = case.last_nanousd() / spent if spent else 1 / len(pilot)
-        costs.append(case.last_nanousd(lane) + without_case * share)
-    return costs
+        cost = sum(map(case.last_nanousd, lanes)) + without_case * share
+        of_cases.append(cost)
+        samples[case.sample].append(cost)
+    if len(samples) == 1:  # only its cases can show a spread
+        return _Costs(of_cases, of_cases, cases_per_sample=1)
+    # Cases that never started still show how many arms and trials a sample was to have.
+    cases_per_sample = statistics.median_high(Counter(case.sample for case in pilot).values())
+    of_samples = [cases_per_sample * statistics.fmean(own) for own in samples.values()]
+    return _Costs(of_cases, of_samples, cases_per_sample)
 
 
 def _basis(pilot: Cases, whole: Sequence[Case], lane: str) -> Tally:
@@ -184,11 +265,75 @@ def _estimate_record(nanousd: Estimate, pilot_cost: Figure, headroom: int) -> Es
     }
 
 
-def _warnings(pilot: PilotRecord, overview: Overview) -> list[str]:
+def _check_cost_is_known(total: Tally, lanes: dict[str, Tally]) -> None:
+    """Raise UserError unless cases have a full cost, by which money can be divided."""
+    if unknown := [lane for lane, tally in lanes.items() if not tally.cost.is_exact]:
+        cause = f"the pilot's cost is unknown in {some_of(unknown)}"
+    elif total.bypassed:
+        cause = "some of the pilot's calls bypassed the proxy"
+    elif not total.known_nanousd:
+        cause = "the pilot's calls were not charged for"
+    else:
+        return
+    raise UserError(f"cannot tell what money buys, since {cause}. --cases N shows what is known.")
+
+
+def _purchase(costs: _Costs, nanousd: int) -> PurchaseRecord:
+    """Return how many cases a budget lets finish, in whole samples."""
+    # The last case starts only with more left than it is expected to use.
+    unspent = reserve_for(costs.of_cases, at_once=1) - statistics.fmean(costs.of_cases)
+    sizes = range(costs.cases_per_sample, MAX_CASES + 1, costs.cases_per_sample)
+
+    def cases_bought(cost_of: Callable[[int], int]) -> int:
+        return costs.cases_per_sample * bisect_right(sizes, nanousd - round(unspent), key=cost_of)
+
+    low = cases_bought(lambda cases: costs.of_sweep(cases).high)
+    if not low:
+        one = costs.of_sweep(costs.cases_per_sample)
+        raise UserError(
+            f"{show_usd(nanousd)} may not buy even one sample, which costs about "
+            f"{show_usd(one.expected)} and perhaps {show_usd(one.high)}."
+        )
+    return {
+        "usd": dollars(nanousd),
+        "expected": cases_bought(lambda cases: costs.of_sweep(cases).expected),
+        "low": low,
+        "high": cases_bought(lambda cases: costs.of_sweep(cases).low),
+    }
+
+
+def _difference_record(whole: Sequence[Case], samples: int) -> DifferenceRecord | None:
+    arms = [
+        by_sample((case.sample, case.score) for case in whole if case.arm == arm)
+        for arm in sorted({case.arm for case in whole})
+    ]
+    pilot_samples = len({case.sample for case in whole})
+    # Trials of a single sample say nothing of how samples differ.
+    difference = smallest_difference(arms, pilot_samples, samples) if pilot_samples > 1 else None
+    if difference is None:
+        return None
+    return {
+        "size": float(f"{difference.size:.3g}"),
+        "confidence": CONFIDENCE,
+        "power": POWER,
+        "basis": difference.basis,
+        "fail_score_below": f"{Decimal(f'{-difference.margin:.3g}'):f}",
+    }
+
+
+def _budget_flags(lanes: Sequence[LaneEstimateRecord], nanousd: int | None) -> list[str]:
+    limits = {lane["lane"]: f"{lane['budget_usd']:f}" for lane in lanes if lane["budget_usd"]}
+    if nanousd is not None:
+        limits = {"all": typed_amount("usd", nanousd)}
+    return [word for lane, limit in limits.items() for word in ("--budget", f"{lane}={limit}/run")]
+
+
+def _warnings(pilot: PilotRecord, samples: int, overview: Overview) -> list[str]:
     warnings = []
     without_case = total_of(overview.cases.without_case.values())
-    if pilot["used"] < ENOUGH_CASES:
-        size = f"it has {pilot['used']} whole cases, under {ENOUGH_CASES}"
+    if samples < ENOUGH_SAMPLES:
+        noun = "whole case" if samples == pilot["used"] else "sample"
+        size = f"it has {plural(samples, noun)}, under {ENOUGH_SAMPLES}"
         warnings.append(f"The pilot is too small to trust the interval: {size}.")
     if pilot["cut_short"] or pilot["unknown"]:
         warnings.append(
@@ -220,10 +365,12 @@ def _table(result: Forecast) -> list[RenderableType]:
     source = f"{plural(pilot['used'], 'whole case')} of run {pilot['run']}"
     left_out = f"Left out: {pilot['cut_short']:,} cut short, {pilot['unknown']:,} of unknown cost."
     return terminal.paragraphs(
-        [f"{plural(record['cases'], 'case')}, from {source}"],
+        _purchase_lines(record),
+        [f"{show_coverage(record['samples'], record['cases'])}, from {source}"],
         [table],
         [left_out, *(terminal.text(warning, "yellow") for warning in record["warnings"])],
-        _budget_flags(record["lanes"]),
+        _difference_lines(record["difference"]),
+        _budget_lines(record),
     )
 
 
@@ -239,12 +386,32 @@ def _cells(lane: EstimateRecord, basis: Tally) -> list[str]:
     ]
 
 
-def _budget_flags(lanes: Iterable[LaneEstimateRecord]) -> Iterator[RenderableType]:
-    flags = [
-        f"--budget {lane['lane']}={lane['budget_usd']:f}/run"
-        for lane in lanes
-        if lane["budget_usd"]
-    ]
-    if flags:
+def _purchase_lines(record: ForecastRecord) -> Iterator[str]:
+    if buys := record["buys"]:
+        bought = f"{show_dollars(buys['usd'])} buys about {plural(buys['expected'], 'case')}"
+        yield f"{bought} (90% interval: {buys['low']:,} to {buys['high']:,})."
+        yield "Plan for the low end, since a sweep that its budget cuts has a partial score."
+
+
+def _difference_lines(difference: DifferenceRecord | None) -> Iterator[RenderableType]:
+    if difference is None:
+        yield "The pilot does not show that a sweep of this size can tell two scores apart."
+        return
+    yield (
+        f"It can show a difference in score of {show_score(difference['size'])}, "
+        f"at {CONFIDENCE:.0%} confidence and {POWER:.0%} power."
+    )
+    yield _ASSUMPTIONS[difference["basis"]]
+    if difference["basis"] != "paired":
+        yield "To fail such a drop from a baseline of the same samples, paid for apart:"
+        threshold = difference["fail_score_below"]
+        yield terminal.to_paste(f"--against BASELINE --fail-score-below {threshold} --stop-early")
+
+
+def _budget_lines(record: ForecastRecord) -> Iterator[RenderableType]:
+    if record["buys"]:
+        yield f"Give the harness {plural(record['samples'], 'sample')}, picked at random, and set:"
+    elif record["flags"]:
         yield "Budgets to set: the top of each interval, with room for holds and the last cases:"
-        yield terminal.to_paste(" ".join(flags))
+    if record["flags"]:
+        yield terminal.to_paste(" ".join(record["flags"]))

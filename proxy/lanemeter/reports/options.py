@@ -12,6 +12,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from lanemeter.calls import DAY_US, SECOND_US, to_us
 from lanemeter.errors import UserError
+from lanemeter.money import parse_dollars, to_nanousd
 from lanemeter_client.names import case_name
 
 SOLVED_AT = 1.0
@@ -106,6 +107,18 @@ def parse_percent(label: str, text: str) -> float:
             f"{label}: expected a percentage with its sign, like 10% or 0.5%, got {text!r}"
         )
     return float(Decimal(found[1] or found[2]) / 100)
+
+
+def parse_usd(label: str, text: str) -> int:
+    """Read an amount above zero, as nano-dollars."""
+    try:
+        nanousd = to_nanousd(parse_dollars(text))
+    except ValueError as error:
+        raise UserError(f"{label}: {error}") from None
+    if not nanousd:
+        hint = "A shell reads $20 as 0, so leave out the $."
+        raise UserError(f"{label}: expected an amount above zero, got {text!r}. {hint}")
+    return nanousd
 
 
 def check_top(top: int | None) -> None:
