@@ -202,6 +202,10 @@ def report_case_count(count: int) -> None:
     _send("/lanemeter/runs", {"cases": count})
 
 
+def report_shuffling(option: str) -> None:
+    _send("/lanemeter/runs", {"shuffle": option})
+
+
 def is_command(program: str, *subcommands: str) -> bool:
     """Return whether this process is a harness's own command, and not a script that imports it."""
     if len(sys.argv) < 2:

@@ -22,6 +22,7 @@ from lanemeter_client.patching import REPORTING, ErrorBoundary
 
 AUTHORITY_NAME = "lanemeter run"  # of the certificate authority that `run` makes
 RUN_KEY_HEADER = "x-lanemeter-run-key"
+STOPPED_HEADER = "x-lanemeter-stopped"  # the verdict is known, so no more cases start
 OWN_REQUEST_HEADER = "x-lanemeter-own-request"  # the client's own, and not the eval's
 
 _REPORT_TIMEOUT_SECONDS = 10
@@ -53,6 +54,7 @@ class Proxy:
         self.certificate: str | None = settings.get("certificate")  # of the run's authority
         self.lanes: list[str] = settings.get("lanes", [])
         self.may_delay: bool = settings.get("may_delay", False)  # a budget may make a call wait
+        self.has_stopped = False  # whether it is known to have stopped the run early
         keys = {"x-lanemeter-key": _header_value(key), RUN_KEY_HEADER: self.run_key}
         self.key_headers = {name: value for name, value in keys.items() if value}
 
@@ -86,6 +88,8 @@ class Proxy:
             connection.request(method, address.path + route, body, headers)
             reply = connection.getresponse()
             text = reply.read(_MAX_REPLY_BYTES).decode(errors="replace")
+        if reply.getheader(STOPPED_HEADER):
+            self.has_stopped = True
         if reply.status >= 300:
             raise OSError(f"{route} answered {reply.status} {text[:500]}")
         return text

@@ -49,6 +49,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(307 if redirect else self.server.report_status if is_report else 200)
         if redirect:
             self.send_header("Location", redirect)
+        if is_report and len(self.server.reports) >= self.server.stops_after_reports:
+            self.send_header("x-lanemeter-stopped", "1")
         if self.close_connection:
             self.send_header("Connection", "close")
         self.send_header("Content-Length", "2")
@@ -92,6 +94,7 @@ class Server(ThreadingHTTPServer):
         self.reports = []
         self.redirected = []
         self.report_status = 200
+        self.stops_after_reports = float("inf")
         self.pattern_status = 200
         self.pattern_requests = 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -52,6 +52,32 @@ def test_a_test_is_a_case_and_passing_is_its_score(python, proxy, tmp_path, work
     }
 
 
+@pytest.mark.parametrize(("reports", "started"), [(4, 2), (100, 3)], ids=["told", "turned away"])
+def test_an_early_stop_skips_the_other_tests_and_reports_none_of_them(python, proxy, tmp_path, reports, started):
+    tests = """
+import pytest
+
+@pytest.fixture(scope="session")
+def shop():
+    yield
+    print("shop closed")
+
+@pytest.mark.parametrize("number", range(5))
+def test_order(shop, number):
+    print("started")
+    if number == 2:
+        raise OSError("403: Quota exceeded: lanemeter has stopped this run early")
+"""
+    (tmp_path / "test_shop.py").write_text(tests)
+    proxy.stops_after_reports = reports
+    done = python(["-m", "pytest", "-qs", "-rs"], PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", LANEMETER_STOP_EARLY="1")
+    assert "2 passed, 3 skipped" in done.stdout and "shop closed" in done.stdout
+    assert done.stdout.count("started") == started
+    _, order, *endings = proxy.reports
+    assert "--random-order" in order["shuffle"]
+    assert [each["case"][-3:] for each in endings] == ["[0]", "[1]"]
+
+
 def test_a_test_with_a_failed_subtest_scores_nothing(python, proxy, tmp_path):
     tests = """
 import unittest

@@ -95,15 +95,15 @@ def in_role(role: str) -> Callable[[dict[str, Any]], Scope]:
     return lambda _: {"role": role}
 
 
-def is_refusal(error: BaseException | None) -> bool:
-    """Return whether a budget caused the error. Every SDK's wrapping keeps the proxy's message."""
+def is_refusal(error: BaseException | None, mark: str = REFUSAL) -> bool:
+    """Return whether a refusal caused the error. Every SDK's wrapping keeps the proxy's message."""
     pending = [error]
     seen = set()
     while pending:
         each = pending.pop()
         if each is None or id(each) in seen:
             continue
-        if REFUSAL in str(each):
+        if mark in str(each):
             return True
         seen.add(id(each))
         pending += [each.__cause__, each.__context__]

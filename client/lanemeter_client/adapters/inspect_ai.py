@@ -19,8 +19,10 @@ from lanemeter_client import scope
 from lanemeter_client.adapters import (
     Invocation,
     arms,
+    inspect_stopping,
     intercept,
     is_refusal,
+    stopping,
     warn_of_time_limit,
 )
 from lanemeter_client.cases import (
@@ -134,6 +136,8 @@ def adapt(inspect_ai: ModuleType) -> None:
     _follow_evaluations(evaluation)
     _follow_retries(evaluation)
     _follow_regrading(evaluation)
+    if stopping.may_stop_early():
+        inspect_stopping.leave_out_turned_away(evaluation.drain)
 
 
 class _Task(NamedTuple):
@@ -152,6 +156,7 @@ class _Evaluation:
 
     def __init__(self) -> None:
         self.has_checkpoints = False
+        self.drain = inspect_stopping.Drain()
         self._has_several_arms = False
         self._twins: set[tuple[str, str]] = set()  # by task and plain arm
         self._arms: dict[tuple[str, str], str] = {}  # by task id and the user's tag
@@ -201,6 +206,8 @@ def _follow_evaluations(evaluation: _Evaluation) -> None:
         handed_on = (sets.ResolvedTask, sets.PreviousTask)
         if not any(isinstance(each, handed_on) for each in _listed(invocation.arguments["tasks"])):
             evaluation.begin([_log_to_be(each) for each in resolved])
+        if stopping.may_stop_early():
+            inspect_stopping.report_order([each.task.dataset for each in resolved])
 
     for module in (importlib.import_module("inspect_ai._eval.eval"), sets):
         intercept(HARNESS, module, "eval_resolve_tasks", after=note_tasks)
@@ -350,6 +357,7 @@ class _SampleHooks:
                 report_case_count(count)
             if data.spec.config.time_limit or data.spec.config.working_limit:
                 warn_of_time_limit("Inspect's time limit")
+            self.evaluation.drain.add(data.spec.task_id)
 
     async def on_sample_init(self, data: Any) -> None:
         with adapting(HARNESS):
@@ -379,6 +387,7 @@ class _SampleHooks:
             values = {name: score.value for name, score in (sample.scores or {}).items()}
             ended: Ended = "error" if sample.error else "finished"
             report_ending(task.case(sample), ended, *scores_of(task.spec, values))
+            self.evaluation.drain.apply_if_stopped()
 
 
 def _retry_words(logs: Any) -> list[str]:

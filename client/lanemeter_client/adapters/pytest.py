@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Generator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lanemeter_client import scope
-from lanemeter_client.adapters import Invocation, intercept, is_refusal
+from lanemeter_client.adapters import Invocation, intercept, is_refusal, stopping
 from lanemeter_client.cases import harness_case_labels, report_case_count, report_harness_case
 from lanemeter_client.names import case_name
 from lanemeter_client.patching import adapting
@@ -17,12 +18,16 @@ if TYPE_CHECKING:
 
 HARNESS = "pytest"
 
+_SKIP_REASON = "lanemeter stopped the run early, since its verdict is known"
+_SHUFFLE = "--random-order-bucket=global, from the plugin pytest-random-order"
+
 
 class _Step(NamedTuple):
     """A test's set-up, one of its subtests, or its own body."""
 
     report: Any
     refused: bool
+    turned_away: bool  # by an early stop
 
 
 def adapt(config: ModuleType) -> None:
@@ -32,6 +37,9 @@ def adapt(config: ModuleType) -> None:
 
         @config.hookimpl(hookwrapper=True)  # type: ignore[untyped-decorator]
         def pytest_runtest_protocol(self, item: Any) -> Generator[None, Any, None]:
+            with adapting(HARNESS):
+                if stopping.has_stopped():
+                    item.add_marker(importlib.import_module("pytest").mark.skip(_SKIP_REASON))
             with scope.changed(**harness_case_labels(HARNESS, {"case": case_name(item.nodeid)})):
                 yield
 
@@ -43,13 +51,18 @@ def adapt(config: ModuleType) -> None:
                 if call.when == "teardown":
                     _report(scope.current(), self._steps.pop(item.nodeid, []))
                     return
-                refused = call.excinfo is not None and is_refusal(call.excinfo.value)
-                self._steps.setdefault(item.nodeid, []).append(_Step(outcome.get_result(), refused))
+                error = call.excinfo.value if call.excinfo else None
+                turned_away = is_refusal(error, stopping.TURNED_AWAY)
+                step = _Step(outcome.get_result(), is_refusal(error), turned_away)
+                self._steps.setdefault(item.nodeid, []).append(step)
+                if turned_away:
+                    _make_skipped(step.report, item)
 
         def pytest_collection_finish(self, session: Any) -> None:
             with adapting(HARNESS):
                 if session.items and not session.config.getoption("collectonly"):
                     report_case_count(len(session.items))
+                    stopping.report_order(_SHUFFLE, is_shuffled=_is_shuffled(session.config))
 
     def register(invocation: Invocation) -> None:
         if "case" not in scope.current() and not scope.started_by_an_eval():
@@ -59,8 +72,24 @@ def adapt(config: ModuleType) -> None:
     intercept(HARNESS, config.PytestPluginManager, "__init__", after=register)
 
 
+def _is_shuffled(config: Any) -> bool:
+    """Go by the options of pytest-random-order, and of pytest-randomly."""
+    bucket = config.getoption("random_order_bucket", default=None)
+    return bucket == "global" or bool(config.getoption("randomly_reorganize", default=False))
+
+
+def _make_skipped(report: Any, item: Any) -> None:
+    """Show a test that met the stop as it started like those that came after it."""
+    path, line, _ = item.location
+    report.outcome = "skipped"
+    report.longrepr = (path, (line or 0) + 1, f"Skipped: {_SKIP_REASON}")
+
+
 def _report(case: Scope, steps: list[_Step]) -> None:
     """A test that was refused, or could not be set up, has no score: it did not fail on merit."""
+    if any(step.turned_away for step in steps):
+        stopping.note_stop()
+        return
     ran = [step for step in steps if step.report.when == "call"]
     if not ran:
         if any(step.report.failed for step in steps):

@@ -10,6 +10,7 @@ from lanemeter_client.adapters import (
     Invocation,
     arms,
     intercept,
+    stopping,
     warn_of_time_limit,
 )
 from lanemeter_client.cases import (
@@ -74,6 +75,7 @@ def adapt_runner(batch: ModuleType) -> None:
             counts[prepared.config.domain, arm] = len(prepared.units) + len(prepared.done_runs)
             report_case_count(sum(counts.values()))
             _report_how_to_resume(prepared.config, invocation.arguments["save_path"])
+            stopping.report_order("give --task-ids in a random order", is_shuffled=False)
             if prepared.config.timeout:
                 warn_of_time_limit("tau2's --timeout")
 
@@ -86,6 +88,16 @@ def adapt_runner(batch: ModuleType) -> None:
         if "case" in scope.current():
             scope.change(attempt=new_attempt())  # it also covers the checks that follow
         return original(*args, **kwargs)
+
+    if stopping.may_stop_early():
+        around(batch.WorkQueue, "lease")(_lease_until_stopped)
+
+
+def _lease_until_stopped(original: Function, queue: object, worker_id: str) -> Any:
+    """A local worker ends when it gets no work. One of --workers would ask again for ever."""
+    if worker_id.startswith("local-") and stopping.has_stopped():
+        return None
+    return original(queue, worker_id)
 
 
 def _report_how_to_resume(config: Any, save_path: Path | None) -> None:
