@@ -47,6 +47,7 @@ TopOption = Annotated[int | None, Option("N", "Only the N most expensive.")]
 SolvedAtOption = Annotated[float, Option("SCORE", "The lowest score that counts as solved.")]
 FORMAT = Option(flag="--format")
 TableOrJson = Annotated[Literal["table", "json"], FORMAT]
+TableJsonOrMarkdown = Annotated[Literal["table", "json", "markdown"], FORMAT]
 TableJsonOrCsv = Annotated[Literal["table", "json", "csv"], FORMAT]
 
 

@@ -16,6 +16,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
+from lanemeter.reports import markdown
 from lanemeter.reports.formatting import Note
 from lanemeter.text import printable
 
@@ -156,6 +157,12 @@ def _as_string(value: object) -> str:
 def print_json(record: object) -> None:
     with _until_reader_leaves(sys.stdout):
         print(msgspec.json.format(encode(record)).decode())
+
+
+def print_markdown(*parts: RenderableType) -> None:
+    """End with a blank line, so that what is added to the same file does not join a table."""
+    with _until_reader_leaves(sys.stdout):
+        print(markdown.render(parts), end="\n\n")
 
 
 def print_json_line(record: object) -> None:
