@@ -77,7 +77,7 @@ async def test_inspect_ends_with_a_clean_log_and_a_retry_runs_the_rest(sealed, i
     samples = logged_samples(sealed)
     assert {f"refunds/{sample['id']}" for sample in samples} == stopped.scores.keys()
     assert not any(sample.get("error") for sample in samples)
-    assert "Sample error" not in stopped.output + stopped.errors
+    assert not re.search("Sample error|had errors", stopped.output + stopped.errors)
     assert ("To shuffle them: --sample-shuffle" in " ".join(stopped.errors.split())) is not bool(shuffle)
 
     final_status, run_later = await finish(sealed, stopped)

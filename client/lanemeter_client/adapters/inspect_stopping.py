@@ -57,6 +57,19 @@ def leave_out_turned_away(drain: Drain) -> None:
                 return running._AttemptRetry(failure.error)
         return original(**parts)
 
+    display = importlib.import_module("inspect_ai._display.core.results")
+    around(display, "sample_coverage_messages")(_coverage_messages)
+
+
+def _coverage_messages(original: Function, **counts: Any) -> Any:
+    """Inspect would say that the samples which it did not run had errors."""
+    messages = original(**counts)
+    with adapting(HARNESS):
+        if messages and stopping.has_stopped():
+            done = f"{counts['completed_samples']} of {counts['total_samples']} samples"
+            return [f"NOTE: lanemeter stopped the run early, with {done} completed."]
+    return messages
+
 
 def _was_turned_away(error: Any, interrupt: str | None) -> bool:
     """A drain cancels the samples that are still setting up."""
