@@ -53,6 +53,10 @@ COMMANDS = {
         "receipt troubled --format json",
         "receipt nowhere",
     ],
+    "markdown": [
+        *(f"receipt {run} --format markdown" for run in ("baseline", "troubled", ODD_RUN)),
+        "compare candidate baseline --fail-above 10% --fail-score-below 0.9 --format markdown",
+    ],
     "compare": [
         "compare baseline candidate",
         "compare baseline candidate --fail-above 10% --fail-score-below -0.05 --format json",

@@ -49,7 +49,7 @@ from lanemeter.reports.options import (
     LaneFilter,
     Option,
     SolvedAtOption,
-    TableOrJson,
+    TableJsonOrMarkdown,
     check_solved_at,
     parse_name,
 )
@@ -225,7 +225,7 @@ def command(
     solved_at: SolvedAtOption = SOLVED_AT,
     fail_above: FailAboveOption = None,
     fail_score_below: FailScoreBelowOption = None,
-    form: TableOrJson = "table",
+    form: TableJsonOrMarkdown = "table",
 ) -> int:
     """Compare two runs, arms or values of a tag, in cost and score, on the samples of both."""
     comparison = compare(
@@ -241,10 +241,13 @@ def command(
         fail_above=fail_above,
         fail_score_below=fail_score_below,
     )
+    verdict = verdict_lines(comparison.record["failures"])
     if form == "json":
         terminal.print_json(comparison.record)
+    elif form == "markdown":
+        terminal.print_markdown(*verdict, *_parts(comparison, with_factors=False))
     else:
-        terminal.show(*_parts(comparison))
+        terminal.show(*terminal.paragraphs(_parts(comparison, with_factors=True), verdict))
     return 1 if comparison.record["failures"] else 0
 
 
@@ -472,17 +475,16 @@ def _score_notes(match: Match, arms: Sequence[ArmChangeRecord]) -> Iterator[str]
 # The table, whose cells the page uses too
 
 
-def _parts(comparison: Comparison) -> list[RenderableType]:
+def _parts(comparison: Comparison, *, with_factors: bool) -> list[RenderableType]:
     record = comparison.record
     heading = f"A is {record['a']}, B is {record['b']}"
     if record["cases"]:
         heading += f", on {show_coverage(record['samples'], record['cases'])}"
     return terminal.paragraphs(
         [heading],
-        [comparison_table(comparison)],
+        [comparison_table(comparison, with_factors=with_factors)],
         _moved_parts(record["moved"]),
         [*conclusion(record), *record["notes"]],
-        verdict_lines(record["failures"]),
     )
 
 

@@ -21,7 +21,7 @@ _MAX_ROWS = 40
 _MAX_LINE_CHARACTERS = 500
 
 # A word, or a command that a note quotes, with the punctuation around it.
-_WORD = re.compile(r"(?=[^ ])(\(*)(?:`(lanemeter [^`]+)`|([^ ]*?))([).,:;]*)(?= |$)")
+_WORD = re.compile(r"(?=[^ ])(\(*)(?:`(lanemeter [^`]+|run)`|([^ ]*?))([).,:;]*)(?= |$)")
 _PLAIN = re.compile(r"[^\W\d_]+(?:'[a-z]+)?|[+-]?\d[\d,.]*[%×MB]?|[-=≥≤]?")
 _LIKE_A_LINK = re.compile(r"[0-9a-f]{7}|^www$", re.IGNORECASE)  # to a commit, or a site
 _STARTS_A_BLOCK = re.compile(r"(\d+[.)]|[-=])(?= |$)")

@@ -48,7 +48,7 @@ from lanemeter.reports.options import (
     SOLVED_AT,
     Argument,
     SolvedAtOption,
-    TableOrJson,
+    TableJsonOrMarkdown,
     check_solved_at,
     parse_name,
 )
@@ -81,7 +81,14 @@ from lanemeter.reports.totals import (
     undelivered_notes,
 )
 from lanemeter.reports.untagged import untagged_notes
-from lanemeter.reports.verdict import Verdict, VerdictRecord, read_verdict, verdict_parts
+from lanemeter.reports.verdict import (
+    Verdict,
+    VerdictRecord,
+    read_verdict,
+    verdict_grounds,
+    verdict_outcome,
+    verdict_parts,
+)
 from lanemeter.text import plural, some_of
 
 _STATISTICS = ("Mean", "Median", "p90", "Max")
@@ -291,12 +298,14 @@ def command(
     context: Context,
     run: Annotated[str, Argument("RUN", "As `lanemeter runs` lists it.")],
     solved_at: SolvedAtOption = SOLVED_AT,
-    form: TableOrJson = "table",
+    form: TableJsonOrMarkdown = "table",
 ) -> None:
     """Print a run's receipt again."""
     receipt = read_receipt(context, run, solved_at=solved_at)
     if form == "json":
         terminal.print_json(receipt.record)
+    elif form == "markdown":
+        terminal.print_markdown(*_summary_parts(receipt))
     else:
         rejected = rejected_notes(receipt.record["rejected"])
         verdict = verdict_parts(receipt.verdict) if receipt.verdict else ()
@@ -441,7 +450,7 @@ def receipt_parts(receipt: Receipt, resume: ResumeCommand | None = None) -> list
     """
     overview = receipt.overview
     totals = overview.totals
-    title = terminal.text(f"Receipt for run {receipt.run}: {show_cost(totals.total)}", "bold")
+    title = _title(receipt)
     scores = [terminal.text(note, "bold") for note in _score_notes(receipt)]
     bypassed = [terminal.text(note, "yellow") for note in bypassed_notes(receipt.record)]
     # Once the command has ended, none of its calls waits for a top-up.
@@ -473,6 +482,26 @@ def receipt_parts(receipt: Receipt, resume: ResumeCommand | None = None) -> list
         [*_cache_notes(receipt.record), *_notes(receipt), *bypassed, *cases],
         pauses or advice,
     )
+
+
+def _summary_parts(receipt: Receipt) -> Iterator[RenderableType]:
+    """Yield the verdict, and then only the figures and caveats that a reviewer needs."""
+    if receipt.verdict:
+        yield from verdict_outcome(receipt.verdict)
+        yield from verdict_grounds(receipt.verdict)
+    yield _title(receipt)
+    yield from _score_notes(receipt)
+    yield from _arms(receipt)
+    yield totals_table(receipt.overview.totals)
+    yield from _notes(receipt)
+    yield from bypassed_notes(receipt.record)
+    yield from rejected_notes(receipt.record["rejected"])
+    yield from _cases(receipt, _MAX_NAMES)
+
+
+def _title(receipt: Receipt) -> RenderableType:
+    cost = show_cost(receipt.overview.totals.total)
+    return terminal.text(f"Receipt for run {receipt.run}: {cost}", "bold")
 
 
 def _score_notes(receipt: Receipt) -> Iterator[str]:

@@ -112,7 +112,11 @@ def order_note(shuffle: str | None) -> str:
     return f"{note} To shuffle them: {shuffle}" if shuffle else f"{note} They were shuffled."
 
 
-def verdict_parts(verdict: Verdict, shuffle: str | None = None) -> Iterator[RenderableType]:
+def verdict_parts(verdict: Verdict, shuffle: str | None = None) -> list[RenderableType]:
+    return [*verdict_grounds(verdict, shuffle), *verdict_outcome(verdict)]
+
+
+def verdict_grounds(verdict: Verdict, shuffle: str | None = None) -> Iterator[RenderableType]:
     record, comparison = verdict
     if comparison and comparison.record["cases"]:
         coverage = show_coverage(comparison.record["samples"], comparison.record["cases"])
@@ -121,6 +125,10 @@ def verdict_parts(verdict: Verdict, shuffle: str | None = None) -> Iterator[Rend
     yield from record["notes"]
     if record["confidence"]:
         yield order_note(shuffle)
+
+
+def verdict_outcome(verdict: Verdict) -> Iterator[RenderableType]:
+    record = verdict.record
     if record["passes"] is None:
         yield terminal.text(f"No verdict: {record['failures'][0]}", "bold red")
     else:
