@@ -199,3 +199,29 @@ async def paused_sweep(site, unlimited, hold_seconds, *command):
 
     flags = ("--budget", f"all={limit:.4f}", "--pause")
     return await sweep(site, "paused", *flags, "--", *command, meanwhile=hold_then_top_up)
+
+
+async def stopped_sweep(site, status, *words, cases, floor="-0.05"):
+    stopped = await sweep(site, "new", "--against", "base", "--fail-score-below", floor, "--stop-early", *words)
+    verdict = stopped.receipt["verdict"]
+    assert (stopped.status, verdict["passes"], verdict["stopped_early"]) == (status, status == 0, True)
+    served = {row.case for row in stopped.rows if row.outcome == "ok"}
+    assert served == stopped.scores.keys() == stopped.ended("finished")  # all that started, and no other
+    assert len(served) < cases == stopped.expected_cases
+    assert not re.search("lanemeter: (cannot follow|calls may|a report|a score)", stopped.errors)
+    turned_away = sum(row.outcome == "refused" for row in stopped.rows)
+    print("MEASURED verdict on", verdict["cases"], "ran", len(served), "of", cases, "turned away", turned_away)
+    return stopped
+
+
+async def finish_stopped(site, stopped, cases):
+    """Run the receipt's command. Return its status, and the cases that it ran."""
+    [resume] = re.findall(r"^  (lanemeter run .*)", stopped.errors, re.MULTILINE)
+    site.env["PATH"] = os.pathsep.join([str(Path(LANEMETER).parent), os.environ["PATH"]])
+    status, output, errors = await site.execute("sh", "-c", resume)
+    print(resume, output[-2000:], errors[-4000:])
+    receipt = await answer(site, "receipt", "new")
+    assert (receipt["total"]["score"]["scored"], receipt["total"]["score_is_complete"]) == (cases, True)
+    assert (receipt["verdict"]["passes"], receipt["verdict"]["stopped_early"]) == (stopped.status == 0, False)
+    earlier = {row.id for row in stopped.rows}
+    return status, {row.case for row in await site.rows(run="new") if row.id not in earlier}

@@ -1,55 +1,25 @@
 """Real harnesses under `--stop-early`, for a candidate that passes and for one that fails."""
 
 import json
-import os
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from optin.provider import WEAK_MODEL
-from optin.sweeps import EVALS, answer, sweep
-from rig import LANEMETER
+from optin.sweeps import EVALS, finish_stopped, stopped_sweep, sweep
 
 pytestmark = [pytest.mark.optin, pytest.mark.isolated]
 ENVIRONMENT = "inspect"
 
 SAMPLES = 120
 STRONG_MODEL = "gpt-4o"
-GATE = ("--against", "base", "--fail-score-below", "-0.05", "--stop-early")
 BOTH_VERDICTS = pytest.mark.parametrize(
     ("baseline", "candidate", "status"),
     [(WEAK_MODEL, STRONG_MODEL, 0), (STRONG_MODEL, WEAK_MODEL, 1)],
     ids=["pass", "fail"],
 )
-
-
-async def stopped_sweep(site, status, *words, cases=SAMPLES):
-    stopped = await sweep(site, "new", *GATE, *words)
-    verdict = stopped.receipt["verdict"]
-    assert (stopped.status, verdict["passes"], verdict["stopped_early"]) == (status, status == 0, True)
-    served = {row.case for row in stopped.rows if row.outcome == "ok"}
-    assert served == stopped.scores.keys() == stopped.reports.keys()  # all that started were scored, and no other
-    assert len(served) < cases == stopped.expected_cases
-    assert not re.search("lanemeter: (cannot follow|calls may|a report|a score)", stopped.errors)
-    turned_away = sum(row.outcome == "refused" for row in stopped.rows)
-    print("MEASURED verdict on", verdict["cases"], "ran", len(served), "of", cases, "turned away", turned_away)
-    return stopped
-
-
-async def finish(site, stopped, cases=SAMPLES):
-    """Run the receipt's command. Return its status, and the cases that it ran."""
-    [resume] = re.findall(r"^  (lanemeter run .*)", stopped.errors, re.MULTILINE)
-    site.env["PATH"] = os.pathsep.join([str(Path(LANEMETER).parent), os.environ["PATH"]])
-    status, output, errors = await site.execute("sh", "-c", resume)
-    print(resume, output[-2000:], errors[-4000:])
-    receipt = await answer(site, "receipt", "new")
-    assert (receipt["total"]["score"]["scored"], receipt["total"]["score_is_complete"]) == (cases, True)
-    assert (receipt["verdict"]["passes"], receipt["verdict"]["stopped_early"]) == (stopped.status == 0, False)
-    earlier = {row.id for row in stopped.rows}
-    return status, {row.case for row in await site.rows(run="new") if row.id not in earlier}
 
 
 @pytest.fixture
@@ -73,14 +43,14 @@ def logged_samples(site):
 async def test_inspect_ends_with_a_clean_log_and_a_retry_runs_the_rest(sealed, inspect, baseline, candidate, status):
     await sweep(sealed, "base", *inspect(baseline, logs="base"))
     shuffle = ("--sample-shuffle", "1") if status else ()
-    stopped = await stopped_sweep(sealed, status, *inspect(candidate, *shuffle))
+    stopped = await stopped_sweep(sealed, status, *inspect(candidate, *shuffle), cases=SAMPLES)
     samples = logged_samples(sealed)
     assert {f"refunds/{sample['id']}" for sample in samples} == stopped.scores.keys()
     assert not any(sample.get("error") for sample in samples)
     assert not re.search("Sample error|had errors", stopped.output + stopped.errors)
     assert ("To shuffle them: --sample-shuffle" in " ".join(stopped.errors.split())) is not bool(shuffle)
 
-    final_status, run_later = await finish(sealed, stopped)
+    final_status, run_later = await finish_stopped(sealed, stopped, SAMPLES)
     assert final_status == status
     assert run_later.isdisjoint(stopped.scores)
 
@@ -92,7 +62,7 @@ async def test_an_inspect_set_does_not_retry_what_was_stopped_until_it_is_run_ag
     stopped = await stopped_sweep(sealed, 1, *inspect(WEAK_MODEL, *options, verb="eval-set", count=80), cases=160)
     samples = logged_samples(sealed)
     assert len(samples) == len(stopped.scores) and not any(sample.get("error") for sample in samples)
-    _, run_later = await finish(sealed, stopped, cases=160)
+    _, run_later = await finish_stopped(sealed, stopped, 160)
     assert run_later.isdisjoint(stopped.scores)
 
 
@@ -116,10 +86,10 @@ async def test_pytest_skips_the_rest(sealed, baseline, candidate, status, worker
     sealed.env |= {"ORDERS": str(SAMPLES), "MODEL": baseline}
     await sweep(sealed, "base", *command)
     sealed.env["MODEL"] = candidate
-    stopped = await stopped_sweep(sealed, status, *command)
+    stopped = await stopped_sweep(sealed, status, *command, cases=SAMPLES)
     passed = int(sum(stopped.scores.values()))
     assert (
         f"{len(stopped.scores) - passed} failed, {passed} passed, {SAMPLES - len(stopped.scores)} skipped"
         in stopped.output
     )
-    await finish(sealed, stopped)
+    await finish_stopped(sealed, stopped, SAMPLES)

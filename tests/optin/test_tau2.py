@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from optin.provider import Provider
-from optin.sweeps import alone, answer, cut_sweep, finish_as_printed, paused_sweep, sweep
+from optin.sweeps import alone, answer, cut_sweep, finish_as_printed, finish_stopped, paused_sweep, stopped_sweep, sweep
 
 pytestmark = [pytest.mark.optin, pytest.mark.isolated]
 ENVIRONMENT = "tau2"
@@ -143,3 +143,12 @@ async def test_a_pause_longer_than_the_clients_timeout_costs_no_sample_and_no_ca
     assert len(paused.scores) == 60
     assert paused.bodies == unlimited.bodies
     assert max(row.queued_ms for row in paused.rows) > 15_000
+
+
+async def test_an_early_stop_starts_no_more_simulations_and_a_resume_runs_the_rest(sealed, command):
+    command = ("--", *command[: command.index("--max-concurrency")], "--max-concurrency", "2", "--num-tasks", "30")
+    await sweep(sealed, "base", *command)
+    stopped = await stopped_sweep(sealed, 1, *command, cases=30, floor="0.9")
+    assert len(simulations(sealed)) <= len(stopped.scores) + 2 < 30
+    status, run_later = await finish_stopped(sealed, stopped, 30)
+    assert status == 1 and run_later.isdisjoint(stopped.scores)
