@@ -30,8 +30,14 @@ class Drain:
         self.apply_if_stopped()
 
     def apply_if_stopped(self) -> None:
-        while self._task_ids and stopping.has_stopped():
-            importlib.import_module("inspect_ai._control.cancel").drain_task(self._task_ids.pop())
+        """Raise if a task goes on, so that no sample is queued again only to be refused again."""
+        if not stopping.has_stopped():
+            return
+        for task_id in list(self._task_ids):
+            result = importlib.import_module("inspect_ai._control.cancel").drain_task(task_id)
+            if result and not result["ok"]:  # None is for a task of an earlier evaluation
+                raise RuntimeError(result["error"])
+            self._task_ids.remove(task_id)
 
 
 def leave_out_turned_away(drain: Drain) -> None:
