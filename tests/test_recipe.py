@@ -17,8 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.isolated]
 
 
 def steps_for(event):
-    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    [workflow] = [block for block in re.findall(r"```yaml\n(.*?)```", docs, re.DOTALL) if "actions/cache" in block]
+    [workflow] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/gating.md").read_text(), re.DOTALL)
     condition = f"github.event_name {'==' if event == 'pull_request' else '!='} 'pull_request'"
     return [step for step in yaml.safe_load(workflow)["jobs"]["eval"]["steps"] if step.get("if") == condition]
 
