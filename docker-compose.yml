@@ -1,7 +1,7 @@
-# docker compose up                  the proxy on :4141 and Grafana on :3000
+# docker compose up                  Grafana on :3000, the proxy on :4141 and its ledger on :4140
 # docker compose --profile demo up   the same, with example traffic
-# Nothing here asks a reader for a password, so every port is published on 127.0.0.1 only.
-# See docs/dashboards.md.
+# Readers need no password, so every port is published on 127.0.0.1 only.
+# docs/dashboards.md says how to make the two passwords, and how a `lanemeter run` joins.
 name: lanemeter
 
 services:
@@ -11,16 +11,34 @@ services:
     env_file:
       - {path: .env, required: false} # for the variables that api_key_env, key_env and url_env name
     environment:
-      LANEMETER_LEDGER: /data/lanemeter.db
+      LANEMETER_LEDGER: postgresql://lanemeter@postgres/lanemeter
+      PGPASSWORD: &ledger-password ${POSTGRES_PASSWORD:?make one in .env, as docs/dashboards.md shows}
       OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318
-    volumes:
-      - ledger:/data
-      - ${LANEMETER_CONFIG:-./dashboards/compose/lanemeter.toml}:/data/lanemeter.toml:ro
+    volumes: ["${LANEMETER_CONFIG:-./dashboards/compose/lanemeter.toml}:/data/lanemeter.toml:ro"]
     ports: ["127.0.0.1:4141:4141"]
-    depends_on: [collector] # so that it stops first, and its last spans have somewhere to go
+    depends_on:
+      postgres: {condition: service_healthy}
+      collector: {condition: service_started} # so that the proxy stops first, and its last spans have somewhere to go
     stop_grace_period: 1m
     restart: unless-stopped
 
+  # Not SQLite, whose locks and shared memory do not cross from the host into Docker Desktop's virtual machine.
+  postgres:
+    image: postgres:17.6-alpine
+    environment:
+      POSTGRES_USER: lanemeter
+      POSTGRES_PASSWORD: *ledger-password
+      POSTGRES_INITDB_ARGS: --auth-host=scram-sha-256 # the image would trust connections that come from 127.0.0.1
+    volumes: ["postgres:/var/lib/postgresql/data"]
+    ports: ["127.0.0.1:4140:5432"] # for `lanemeter run` on the host
+    healthcheck:
+      # Over TCP, because the server that runs the first start's set-up listens only on its socket.
+      test: [CMD, pg_isready, --host=127.0.0.1, --username=lanemeter]
+      interval: 2s
+      retries: 30
+    restart: unless-stopped
+
+  # Prometheus and Alertmanager publish no port: any web page could read the one, and silence the other.
   prometheus:
     image: prom/prometheus:v3.14.0
     command:
@@ -32,8 +50,6 @@ services:
       - prometheus:/prometheus
       - ./dashboards/prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./dashboards/prometheus/rules.yml:/etc/prometheus/rules.yml:ro
-      - ./dashboards/prometheus/targets.yml:/etc/prometheus/targets.yml:ro
-    ports: ["127.0.0.1:9090:9090"]
     restart: unless-stopped
 
   alertmanager:
@@ -43,14 +59,13 @@ services:
       - alertmanager:/alertmanager
       - ./dashboards/prometheus/alertmanager.yml:/etc/alertmanager/alertmanager.yml:ro
     extra_hosts: ["host.docker.internal:host-gateway"]
-    ports: ["127.0.0.1:9093:9093"]
     restart: unless-stopped
 
   collector:
     image: otel/opentelemetry-collector:0.160.0
     command: [--config=/etc/collector.yml]
     volumes: ["./dashboards/compose/collector.yml:/etc/collector.yml:ro"]
-    ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"] # for a harness's own spans
+    ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"] # for spans from the host
     depends_on: [tempo]
     restart: unless-stopped
 
@@ -65,7 +80,8 @@ services:
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
-      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:-admin} # to edit, and for Explore, which shows traces
+      # To edit, and for Explore, which shows traces.
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?make one in .env, as docs/dashboards.md shows}
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/spend.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
@@ -115,7 +131,7 @@ services:
       demo-proxy: {condition: service_healthy}
 
 volumes:
-  ledger:
+  postgres:
   demo-ledger:
   prometheus:
   alertmanager:

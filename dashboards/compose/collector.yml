@@ -10,6 +10,7 @@ processors:
 exporters:
   otlp_http/tempo:
     endpoint: http://tempo:4318
+  nop:
 
 service:
   pipelines:
@@ -17,3 +18,10 @@ service:
       receivers: [otlp]
       processors: [batch]
       exporters: [otlp_http/tempo]
+    # A proxy that sends spans sends these too. Prometheus has the same figures from the ledger, so they go nowhere.
+    metrics:
+      receivers: [otlp]
+      exporters: [nop]
+    logs:
+      receivers: [otlp]
+      exporters: [nop]

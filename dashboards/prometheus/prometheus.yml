@@ -11,8 +11,8 @@ alerting:
 
 scrape_configs:
   - job_name: lanemeter
-    file_sd_configs:
-      - files: [/etc/prometheus/targets.yml]
+    static_configs:
+      - targets: ["lanemeter:4141"]
     # Once the proxy has [[keys]], /metrics needs one with read = true:
     # authorization:
     #   credentials_file: /etc/prometheus/lanemeter-key

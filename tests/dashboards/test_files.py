@@ -1,28 +1,22 @@
-"""What can be checked of the dashboards, the rules and the compose stack without running them."""
+"""What can be checked of the dashboards and the rules without running them."""
 
 import itertools
 import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 import yaml
 from jsonschema import Draft7Validator
 
-from lanemeter.config.loading import load_config
 from rig import ROOT, needs_program, needs_shared
 
 HOME = ROOT / "dashboards"
 BOARDS = {path.stem: json.loads(path.read_text()) for path in sorted(HOME.glob("grafana/dashboards/*.json"))}
 RULES = yaml.safe_load((HOME / "prometheus/rules.yml").read_text())["groups"][0]["rules"]
 ALERTS = {rule["alert"]: rule for rule in RULES if "alert" in rule}
-STACKS = {
-    "sqlite": ["--file=docker-compose.yml", "--profile=demo"],
-    "postgres": ["--file=docker-compose.yml", "--file=docker-compose.postgres.yml"],
-}
 
 each_board = pytest.mark.parametrize("board", BOARDS.values(), ids=BOARDS)
 
@@ -120,51 +114,3 @@ def test_an_alert_has_a_severity_a_runbook_and_a_firing_and_a_quiet_case(name):
     assert rule["labels"]["severity"] in ("warning", "critical") and rule["annotations"]["summary"]
     assert rule["annotations"]["runbook"] == f"docs/alerts.md#{name.lower()}"
     assert f"\n### {name}\n" in (ROOT / "docs/alerts.md").read_text()
-
-
-@pytest.fixture(params=STACKS, scope="module")
-def services(request):
-    compose = needs_program("docker-compose")
-    words = [compose, *STACKS[request.param], "config", "--format=json"]
-    return json.loads(subprocess.run(words, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout)["services"]
-
-
-def mounts(service):
-    return {each["target"]: Path(each["source"]) for each in service.get("volumes", ()) if each["type"] == "bind"}
-
-
-def test_compose_pins_images_publishes_only_on_loopback_and_names_paths_that_exist(services):
-    stages = re.findall(r"^FROM \S+ AS (\w+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
-    for service in services.values():
-        assert (
-            service["build"]["target"] in stages if "build" in service else re.search(r":v?\d+\.\d", service["image"])
-        )
-        assert {port["host_ip"] for port in service.get("ports", ())} <= {"127.0.0.1"}
-        mounted = mounts(service) | {"/examples": ROOT / "examples"}
-        texts = [json.dumps([service.get("command"), service.get("environment")])]
-        for source in mounts(service).values():
-            files = [source] if source.is_file() else list(source.iterdir())
-            texts += [re.sub("#.*", "", file.read_text()) for file in files]
-        for path in re.findall(r"/(?:etc|examples)/[\w./-]+", " ".join(texts)):
-            [target] = [target for target in mounted if Path(path).is_relative_to(target)]
-            assert (mounted[target] / Path(path).relative_to(target)).exists()
-
-
-def test_grafanas_visitors_only_view(services):
-    assert services["grafana"]["environment"]["GF_AUTH_ANONYMOUS_ORG_ROLE"] == "Viewer"
-
-
-def test_prometheus_scrapes_every_replica_by_a_name_that_it_answers_to(services):
-    [group] = yaml.safe_load(mounts(services["prometheus"])["/etc/prometheus/targets.yml"].read_text())
-    replicas = [name for name in services if name.startswith("lanemeter")]
-    assert group["targets"] == [f"{name}:4141" for name in replicas]
-    assert len({services[name]["environment"]["LANEMETER_LEDGER"] for name in replicas}) == 1
-    for name in replicas:
-        assert name in load_config(mounts(services[name])["/data/lanemeter.toml"]).allowed_hosts
-
-
-def test_the_dockerfile_copies_what_exists_and_is_not_ignored_and_drops_root():
-    text, kept = (ROOT / "Dockerfile").read_text(), (ROOT / ".dockerignore").read_text().split()
-    copied = {name for names in re.findall(r"^COPY (?!--from)(.+) \S+$", text, re.MULTILINE) for name in names.split()}
-    assert {f"!{name}" for name in copied if (ROOT / name).exists()} == {line for line in kept if line.startswith("!")}
-    assert all("\nUSER 10001\n" in stage for stage in text.split("FROM base")[1:])

@@ -1,1 +1,0 @@
-- targets: ["lanemeter:4141"]
