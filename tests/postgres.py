@@ -51,6 +51,15 @@ class PostgresServer:
         self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "postgres", *options, name)
         return f"postgresql://postgres@127.0.0.1:{self.port}/{name}"
 
+    def require_password(self, user, password):
+        """Make a user and a database of that name, and from now on let nobody in without a password."""
+        words = "-X", "-h", "127.0.0.1", "-p", str(self.port), "-U", "postgres"
+        self._run("psql", *words, "-c", f"CREATE USER {user} PASSWORD '{password}'")
+        self._run("psql", *words, "-c", f"CREATE DATABASE {user} OWNER {user}")
+        (self._folder / "data" / "pg_hba.conf").write_text("host all all all scram-sha-256\n")
+        self.stop("fast")
+        self.start()
+
     def new_schema(self):
         """As good as a new database for a ledger, and many times quicker."""
         if not self._schemas:

@@ -1,7 +1,10 @@
 """PromQL that agrees with the ledger, on Prometheus 2 and 3.
 
-Every process on a ledger repeats its totals, so replicas are merged with `max` before anything is summed.
+Every process on a ledger repeats its totals, so replicas are merged with `max` before anything is summed. A zero is
+shown only while a proxy can vouch for it.
 """
+
+from typing import NamedTuple
 
 JOB = 'job="$job"'
 LANE = f'{JOB}, lane=~"$lane"'
@@ -9,7 +12,21 @@ MODEL = f'{LANE}, provider=~"$provider", model=~"$model"'
 BUDGET = f'{JOB}, budget=~"$budget"'
 
 COST = "lanemeter_cost_usd_total"
+UNKNOWN_CALLS = "lanemeter_model_unknown_cost_calls_total"
 _ROW = "lane, provider, model"
+
+UNKNOWN = -1  # stands for a cost of which nothing is known
+HALF_CENT = 0.005  # less than this would be rounded to $0.00
+
+# Has a series only while some proxy is scraped and can read the ledger.
+LIVE = f"(max(lanemeter_ledger_readable{{{JOB}}}) == 1)"
+
+
+class Dollars(NamedTuple):
+    """Two queries that share no series: the amounts that are exact or UNKNOWN, and the lower bounds."""
+
+    plain: str
+    lower_bound: str
 
 
 def _joined(*parts: str) -> str:
@@ -44,6 +61,24 @@ def cost(by: str = "", only: str = "") -> str:
     return f"({in_range(COST, by, only)} > 0)"
 
 
+def _dollars(known: str, incomplete: str) -> Dollars:
+    """Split known costs by whether `incomplete` has their labels. A bound of $0.00 says nothing, so it is UNKNOWN."""
+    enough = f"({known} >= {HALF_CENT})"
+    unknown = f"0 * {incomplete} + {UNKNOWN} unless {enough}"
+    return Dollars(plain=f"({unknown}) or ({known} unless {incomplete})", lower_bound=f"{enough} and {incomplete}")
+
+
+def spend(by: str = "") -> Dollars:
+    """Return spend in the range. Runs go on spending while the proxy is down, so it is then a lower bound."""
+    known = cost(by) if by else or_zero(cost())
+    return _dollars(known, f"({in_range(UNKNOWN_CALLS, by)} > 0 or ({known} unless on () {LIVE}))")
+
+
+def or_zero(total: str) -> str:
+    """Return a query for a total with no labels that is 0 only while the proxy is up, and else absent."""
+    return f"({total} > 0 or 0 * {LIVE})"
+
+
 def calls(by: str, outcomes: str) -> str:
     return in_range("lanemeter_calls_total", by, f'outcome=~"{outcomes}"', "outcome")
 
@@ -57,16 +92,86 @@ def call_rate(by: str, outcomes: str) -> str:
     return f"sum by ({by}) (max by ({_ROW}, outcome) (rate({series}[$__rate_interval])))"
 
 
-def budget(figure: str, only: str = "") -> str:
-    return f"max by (budget, unit) (lanemeter_budget_{figure}{{{_joined(BUDGET, only)}}})"
+def proxy_state() -> str:
+    """Return a query that is 2 if all is well, 1 if a scraped proxy's ledger is failing, and 0 if none is scraped."""
+    return f"1 + min(lanemeter_ledger_readable{{{JOB}}} * lanemeter_ledger_writable{{{JOB}}}) or vector(0)"
 
 
-def burn_per_hour(only: str = "") -> str:
-    """Return a query for the last 15 minutes' rate of lifetime spend, which no window or new run resets."""
-    series = f"lanemeter_budget_lifetime_spent{{{_joined(BUDGET, only)}}}"
-    return f"4 * (max by (budget, unit) ({series}) - min by (budget, unit) (min_over_time({series}[15m])))"
+def firing_alerts() -> str:
+    """Return a query for the alerts that fire, critical ones first. It says at once that the proxy is down."""
+    down = f'label_replace(absent(up{{{JOB}}} == 1), "alertname", "LanemeterDown", "", "")'
+    critical, warnings = (
+        f'ALERTS{{{JOB}, alertstate="firing", severity="{each}"}}' for each in ("critical", "warning")
+    )
+    # As in Alertmanager, a budget that has run out needs no warning that it is about to.
+    stopped = f'ALERTS{{{JOB}, alertstate="firing", severity="critical", budget!=""}}'
+    ranked = f"2 * ({critical} or {down}) or ({warnings} unless on (budget, run) {stopped})"
+    return f"sort_desc(max by (alertname, run, budget, lane, provider) ({ranked}))"
+
+
+def paused_calls(by: str = "", selector: str = JOB) -> str:
+    """Return a query for the paused calls of runs, which every replica repeats, and those of each replica."""
+    of_runs = f"max by (run, budget) (lanemeter_run_calls_paused{{{selector}}})"
+    return f"sum by ({by}) ({of_runs} or lanemeter_calls_paused{{{selector}}})"
+
+
+def calls_in_flight() -> str:
+    of_runs = f"max by (run, lane) (lanemeter_run_calls_in_flight{{{LANE}}})"
+    return f"sum by (lane) ({of_runs} or lanemeter_calls_in_flight{{{LANE}}})"
+
+
+def run(figure: str) -> str:
+    """Return a query for a figure of each live run, summed over its lanes."""
+    return f"sum by (run) (max by (run, lane) (lanemeter_run_{figure}{{{JOB}}}))"
+
+
+def run_spend() -> Dollars:
+    known = f"({run('cost_usd')} or 0 * {run('start_timestamp_seconds')})"
+    return _dollars(known, f"({run('unknown_cost_calls')} > 0)")
+
+
+def _budget_series(figure: str, selector: str) -> tuple[str, str]:
+    """Return serve's series and the live runs'. Only the second have the label `run`."""
+    return f"lanemeter_budget_{figure}{{{selector}}}", f"lanemeter_run_budget_{figure}{{{selector}}}"
+
+
+def budget(figure: str, selector: str = BUDGET) -> str:
+    return f"max by (budget, run, unit) ({' or '.join(_budget_series(figure, selector))})"
+
+
+def _unless_per_case(query: str) -> str:
+    """Leave out per-case budgets, whose buckets come and go too fast for a forecast."""
+    per_case = budget("info", f'{JOB}, per="case"')
+    return f"({query} unless on (budget, run) {per_case})"
+
+
+def burn_per_second(selector: str = BUDGET) -> str:
+    """Return a query for how fast each bucket fills: the faster of the last minute and the last five.
+
+    The minute follows a sweep that has just begun. The five span the gaps between slow calls.
+    """
+    shared, of_runs = _budget_series("spent", selector)
+    minute, five_minutes = (
+        f"max by (budget, run, unit) (deriv({shared}[{span}]) or deriv({of_runs}[{span}]))" for span in ("1m", "5m")
+    )
+    faster = f"({minute} > {five_minutes} or {five_minutes}) > 0"
+    paused = f"{paused_calls('budget, run')} > 0"
+    return _unless_per_case(f"{faster} and {budget('limit', selector)} unless on (budget, run) {paused}")
+
+
+def seconds_to_reset(selector: str = BUDGET) -> str:
+    reset = budget("reset_timestamp_seconds", JOB)
+    return f"(0 * {budget('limit', selector)} + on (budget, run) group_left () {reset} - time())"
+
+
+def seconds_to_empty(selector: str = BUDGET) -> str:
+    """Return a query that is 0 for a budget that is spent, and absent if it is paused or will reset first."""
+    left = f"({budget('limit', selector)} - {budget('spent', selector)})"
+    forecast = f"({left} / {burn_per_second(selector)})"
+    spent = _unless_per_case(f"0 * ({left} <= 0)")
+    return f"({spent} or ({forecast} unless {forecast} > {seconds_to_reset(selector)}))"
 
 
 def quantile(share: float, histogram: str) -> str:
     buckets = f"sum by (lane, le) (rate(lanemeter_call_{histogram}_seconds_bucket{{{LANE}}}[$__rate_interval]))"
-    return f"histogram_quantile({share}, {buckets})"
+    return f"(histogram_quantile({share}, {buckets}) >= 0)"  # an idle lane's is NaN

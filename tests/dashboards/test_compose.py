@@ -1,17 +1,20 @@
 """The compose stack, as far as it can be checked with no Docker engine."""
 
+import asyncio
 import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
 from lanemeter.config.loading import load_config
-from rig import ROOT, needs_program
+from postgres import PostgresServer
+from rig import LANEMETER, ROOT, needs_program
 
 # The commands of the docs' first example, which a user types in the order given.
 STEPS = re.search(r"```sh\n(.*?)```", (ROOT / "docs/dashboards.md").read_text(), re.DOTALL)[1]
@@ -78,6 +81,41 @@ def test_prometheus_scrapes_the_proxy_by_a_name_that_it_answers_to(services):
     scraping = yaml.safe_load(mounts(services["prometheus"])["/etc/prometheus/prometheus.yml"].read_text())
     assert scraping["scrape_configs"][0]["static_configs"] == [{"targets": ["lanemeter:4141"]}]
     assert "lanemeter" in load_config(mounts(services["lanemeter"])["/data/lanemeter.toml"]).allowed_hosts
+
+
+HARNESS = """
+import json, os, urllib.request as http
+body = json.dumps({"model": "m", "max_tokens": 100, "messages": []}).encode()
+http.urlopen(os.environ["LANEMETER_URL"] + "/lane/agent/v1/chat/completions", body).read()
+scrape = http.Request("http://127.0.0.1:4141/metrics", headers={"Host": "lanemeter:4141"})
+print(http.urlopen(scrape).read().decode())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.isolated
+async def test_a_run_started_as_the_docs_say_shows_in_the_proxys_metrics(site, folder, services):
+    """The containers' commands and settings, as plain processes on the ports that compose publishes."""
+    proxy, database = services["lanemeter"], services["postgres"]
+    server = PostgresServer(fsync=False)
+    server.port = int(database["ports"][0]["published"])
+    with server:
+        server.require_password(database["environment"]["POSTGRES_USER"], database["environment"]["POSTGRES_PASSWORD"])
+        ledger = proxy["environment"]["LANEMETER_LEDGER"].replace("@postgres/", f"@127.0.0.1:{server.port}/")
+        site.env = {"LANEMETER_LEDGER": ledger, "PGPASSWORD": proxy["environment"]["PGPASSWORD"]}
+        config = mounts(proxy)["/data/lanemeter.toml"]
+        serve = await site.start(LANEMETER, *proxy["command"], "--config", config, stdout=asyncio.subprocess.PIPE)
+        assert b"listening" in await serve.stdout.readline()
+
+        shutil.copy(folder / ".env", site.folder)
+        (site.folder / "harness.py").write_text(HARNESS)
+        site.env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        status, metrics, errors = await site.execute("sh", "-ec", re.sub(" -- .*", " -- python harness.py", AFTER_UP))
+        await site.stop()
+    assert status == 0, errors
+    assert 'lanemeter_run_cost_usd{lane="agent",run="first"} 0.1\n' in metrics
+    assert 'lanemeter_budget_spent{budget="team-per-day",unit="usd"} 0.1\n' in metrics
+    assert database["environment"]["POSTGRES_PASSWORD"] not in errors
 
 
 def test_the_dockerfile_copies_what_exists_and_is_not_ignored_and_drops_root():

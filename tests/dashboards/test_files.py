@@ -29,6 +29,9 @@ def test_the_committed_json_is_what_the_generator_writes(tmp_path):
 
 def validate(value, file, definition):
     schema = json.loads(needs_shared(f"grafana-schema/{file}.jsonschema.json").read_text())
+    if file == "dashboard":  # Grafana takes any value in these two places, which its schema's generator calls "object"
+        schema["definitions"]["DynamicConfigValue"]["properties"]["value"] = {}
+        schema["definitions"]["MatcherConfig"]["properties"]["options"] = {}
     Draft7Validator({"$ref": f"#/definitions/{definition}", "definitions": schema["definitions"]}).validate(value)
 
 
@@ -63,10 +66,50 @@ def test_a_lane_has_one_colour_and_a_range_total_says_what_it_cannot_know():
     colours = set()
     for panel in (panel for board in BOARDS.values() for panel in board["panels"]):
         if any("{{lane}}" in target.get("legendFormat", "") for target in panel["targets"]):
-            colours.add(json.dumps(panel["fieldConfig"]["overrides"]))
+            overrides = panel["fieldConfig"]["overrides"]
+            colours.add(json.dumps([each for each in overrides if each["matcher"]["id"] == "byNames"]))
         if any("$__range" in target["expr"] for target in panel["targets"]):
             assert "Prometheus cannot know" in panel["description"]
     assert len(colours) == 1 and "synthetic_user" in colours.pop()
+
+
+@each_board
+def test_a_dashboard_opens_with_the_proxys_state_and_no_missing_value_is_green(board):
+    assert board["panels"][0]["title"] == "Proxy"
+    for panel in board["panels"]:
+        defaults = panel["fieldConfig"]["defaults"]
+        if panel["type"] == "stat":
+            assert defaults["thresholds"]["steps"][0]["color"] != "green", panel["title"]
+        if panel["type"] == "timeseries" and defaults["unit"] == "percentunit":
+            assert defaults["custom"]["axisSoftMax"] == 1, panel["title"]
+
+
+def test_every_alert_has_plain_words_on_the_dashboard():
+    [panel] = [each for each in BOARDS["spend"]["panels"] if each["title"] == "Needs you now"]
+    assert set(re.findall(r'"(Lanemeter\w+)"', json.dumps(panel["fieldConfig"]))) == set(ALERTS)
+
+
+def test_time_to_empty_follows_a_sweep_that_has_just_begun(tmp_path):
+    """After an idle hour, $0.10 a second has gone for a minute. $54 is left of each budget, so 540 seconds."""
+    [panel] = [each for each in BOARDS["budgets"]["panels"] if each["title"] == "Dollar budgets"]
+    query = panel["targets"][5]["expr"].replace("$job", "j").replace("$budget", ".*")
+    series = {
+        'budget_reset_timestamp_seconds{job="j", budget="resets-first"}': "4000x244",
+        'budget_info{job="j", budget="each-case", per="case"}': "1x244",
+        'run_budget_spent{job="j", budget="total", run="r", unit="usd"}': "_x240 0+1.5x4",
+        'run_budget_limit{job="j", budget="total", run="r", unit="usd"}': "_x240 60x4",
+    }
+    for name in ("total", "resets-first", "each-case"):
+        series[f'budget_spent{{job="j", budget="{name}", unit="usd"}}'] = "40x239 40+1.5x4"
+        series[f'budget_limit{{job="j", budget="{name}", unit="usd"}}'] = "100x244"
+    expected = [{"labels": f'{{budget="total", unit="usd"{run}}}', "value": 540} for run in ("", ', run="r"')]
+    test = {
+        "interval": "15s",
+        "input_series": [{"series": f"lanemeter_{name}", "values": values} for name, values in series.items()],
+        "promql_expr_test": [{"expr": f"round({query}) > 0", "eval_time": "61m", "exp_samples": expected}],
+    }
+    (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))
+    subprocess.run([needs_program("promtool"), "test", "rules", tmp_path / "test.yml"], check=True)
 
 
 def test_links_to_traces_search_attributes_that_spans_have():
@@ -79,7 +122,7 @@ def test_links_to_traces_search_attributes_that_spans_have():
 
 def test_rules_and_dashboards_use_only_metrics_that_exist():
     exported = set(re.findall(r"# TYPE (\S+)", (ROOT / "tests/exporters/metrics.golden.txt").read_text()))
-    used = re.findall(r"(?<!:)\blanemeter_\w+", json.dumps([RULES, BOARDS]).replace("\\n", " "))
+    used = re.findall(r"(?<!:)\blanemeter_[a-z]\w+", json.dumps([RULES, BOARDS]).replace("\\n", " "))
     assert {name.removesuffix("_bucket") for name in used} <= exported
 
 

@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import aiohttp
@@ -35,6 +36,7 @@ pytestmark = pytest.mark.slow
 
 SHIPPED = ROOT / "dashboards/prometheus"
 BOARDS = {path.stem: json.loads(path.read_text()) for path in ROOT.glob("dashboards/grafana/dashboards/*.json")}
+UNKNOWN = -1  # which the dashboards show as "unknown"
 CACHED = {"prompt_tokens_details": {"cached_tokens": 600}, "completion_tokens_details": {"reasoning_tokens": 7}}
 
 
@@ -120,32 +122,72 @@ async def monitoring(site):
         await process.wait()
 
 
-async def assert_spend_equals_the_report(monitoring, start, end):
-    async def panel(title, column=0, **chosen):
-        [found] = [each for each in BOARDS["spend"]["panels"] if each["title"] == title]
-        return await monitoring.show(found["targets"][column], start, end, **chosen)
+@dataclass
+class Screen:
+    """What the dashboards show for one range."""
 
+    monitoring: Monitoring
+    start: int
+    end: int
+
+    async def read(self, title, heading=None, **chosen):
+        """Return a table's column, or all of another panel's series. A stat's lower bounds get a last label, "≥"."""
+        panel = next(each for board in BOARDS.values() for each in board["panels"] if each["title"] == title)
+        shown = {}
+        for target in panel["targets"]:
+            names = panel["transformations"][-1]["options"]["renameByName"] if heading else {}
+            if names.get(f"Value #{target['refId']}") == heading:
+                mark = ("≥",) if (panel["type"], target["refId"]) == ("stat", "B") else ()
+                series = await self.monitoring.show(target, self.start, self.end, **chosen)
+                shown |= {labels + mark: value for labels, value in series.items()}
+        return shown
+
+
+def spend_of(groups):
+    """Return a report's groups as a stat should show them."""
+    shown = {}
+    for labels, group in groups.items():
+        cost, unknown_calls = float(group["cost_usd"] or 0), group["unpriced"] + group["unmeasured"]
+        if cost:
+            shown[(*labels, "≥") if unknown_calls else labels] = cost
+        elif unknown_calls:
+            shown[labels] = UNKNOWN
+    return shown
+
+
+async def spend_in_table(screen, title):
+    """Return a table's spend in the form of `spend_of`."""
+    marks, amounts = await screen.read(title, " "), await screen.read(title, "Spend")
+    return {(*labels, "≥") if marks[labels] else labels: amount for labels, amount in amounts.items()}
+
+
+async def assert_spend_equals_the_report(monitoring, start, end):
     async def report(by):
         since = datetime.fromtimestamp(start, UTC).isoformat()
-        reply = await monitoring.site.get("/lanemeter/report", params={"since": since, "by": by})
-        return {tuple(group[key] for key in by.split(",")): group for group in reply.json["groups"]}
+        return (await monitoring.site.get("/lanemeter/report", params={"since": since, "by": by})).json
+
+    def close_to(figures):
+        return pytest.approx(figures, abs=1e-8)
 
     def column(groups, *fields):
         sums = {key: sum(float(group[field] or 0) for field in fields) for key, group in groups.items()}
-        return pytest.approx({key: value for key, value in sums.items() if value}, abs=1e-8)
+        return close_to({key: value for key, value in sums.items() if value})
 
-    lanes, models = await report("lane"), await report("lane,model,provider")
-    costs = {lane: float(group["cost_usd"] or 0) for (lane,), group in lanes.items()}
-    assert await panel("Known spend") == pytest.approx({(): sum(costs.values())}, abs=1e-8)
-    assert await panel("Known spend", lane="judge") == pytest.approx({(): costs["judge"]}, abs=1e-8)
-    assert await panel("Judge's share") == pytest.approx({(): costs["judge"] / sum(costs.values())})
-    assert await panel("Spend by lane") == column(lanes, "cost_usd")
-    assert await panel("Spend since the range began") == column(lanes, "cost_usd")
-    assert await panel("Spend by model") == column(models, "cost_usd")
-    assert await panel("Spend by model", 1) == column(models, "calls")
-    assert await panel("Spend by model", 2) == column(models, "unpriced", "unmeasured")
-    assert await panel("Tokens by kind", 1) == column(lanes, "cache_read_tokens")
-    assert await panel("Tokens by kind", 4) == column(lanes, "reasoning_tokens")
+    screen = Screen(monitoring, start, end)
+    by_lane, by_model = await report("lane"), await report("lane,model,provider")
+    lanes = {(group["lane"],): group for group in by_lane["groups"]}
+    models = {(group["lane"], group["model"], group["provider"]): group for group in by_model["groups"]}
+    judges_share = float(lanes["judge",]["cost_usd"]) / float(by_lane["total"]["cost_usd"])
+    assert await screen.read("Spend") == close_to(spend_of({(): by_lane["total"]}))
+    assert await screen.read("Spend", lane="judge") == close_to(spend_of({(): lanes["judge",]}))
+    assert await screen.read("Judge's share of known spend") == close_to({(): judges_share})
+    assert await screen.read("Spend by lane") == close_to(spend_of(lanes))
+    assert await screen.read("Known spend since the range began") == column(lanes, "cost_usd")
+    assert await spend_in_table(screen, "Spend by model") == close_to(spend_of(models))
+    assert await screen.read("Spend by model", "Calls") == column(models, "calls")
+    assert await screen.read("Spend by model", "Calls of unknown cost") == column(models, "unpriced", "unmeasured")
+    assert await screen.read("Tokens by kind", "Cache read") == column(lanes, "cache_read_tokens")
+    assert await screen.read("Tokens by kind", "Reasoning") == column(lanes, "reasoning_tokens")
 
 
 async def test_the_spend_panels_equal_the_report(site, stand_in, monitoring):
@@ -203,6 +245,79 @@ async def test_the_spend_panels_equal_the_report(site, stand_in, monitoring):
     await check()
 
 
+async def assert_runs_and_budgets_equal_the_commands(screen, runs):
+    async def answer_to(*words):
+        status, output, errors = await screen.monitoring.site.cli(*words, "--format", "json")
+        assert status == 0, errors
+        return json.loads(output)
+
+    totals = {(run,): (await answer_to("report", "--run", run))["total"] for run in runs}
+    assert await spend_in_table(screen, "Runs now") == pytest.approx(spend_of(totals))
+    listed = {}
+    for run in runs:
+        for row in (await answer_to("budget", "list", "--run", run))["budgets"]:
+            listed[(row["name"], run, row["unit"]) if row["per"] == "run" else (row["name"], row["unit"])] = row
+    for heading, field in (("Spent, with estimates", "spent"), ("Held", "held"), ("Limit", "limit")):
+        shown = await screen.read("Dollar budgets", heading) | await screen.read("Token and call budgets", heading)
+        assert shown == pytest.approx({key: float(row[field]) for key, row in listed.items()})
+
+
+async def test_runs_show_as_the_commands_have_them_through_a_pause_a_top_up_and_an_outage(site, stand_in, monitoring):
+    async def screen_once(title, expected):
+        async def check():
+            screen = Screen(monitoring, start, await monitoring.scraped())
+            return await screen.read(title) == expected and screen
+
+        return await eventually(check, 60)
+
+    # Two replicas, so that anything counted by both would show.
+    ports, start, runs = [unused_port(), unused_port()], await next_second(), ("short", "unpriced #2")
+    shared = budget("team", per="day", usd=50, unpriced="allow")
+    site.configure(shared)
+    serves = [await site.spawn("--port", port) for port in ports]
+    await monitoring.prometheus(ports)
+    idle = await screen_once("Proxy", {(): 2})
+    assert [await idle.read(title) for title in ("Live runs", "Paused calls", "Spend")] == [{(): 0}] * 3
+
+    short = await site.serve(shared, budget("own", per="run", usd=0.3, calls=90, on_empty="pause"), run=runs[0])
+    other = await site.serve(shared, run=runs[1])
+    assert await site.statuses(3, urls=[short]) == {200: 3}
+    await site.call(url=other, lane="judge")
+    stand_in.answers(answer(model="mystery"))
+    await site.call(prompt(model="mystery"), url=other, lane="synthetic_user")
+    stand_in.answers(answer())
+    waiting = asyncio.create_task(site.call(url=short))
+    site.configure(shared)
+    paused = await screen_once("Paused calls", {(): 1})
+    assert await paused.read("Live runs") == {(): 2}
+    assert await paused.read("Runs now", "State") == {("short",): 1, ("unpriced #2",): 0}
+    assert await paused.read("Paused on") == {("own", "short"): 1}
+    assert await paused.read("Spend by lane") == pytest.approx(
+        {("agent",): 0.3, ("judge",): 0.1, ("synthetic_user",): UNKNOWN}
+    )
+    assert await paused.read("Spend") == pytest.approx({("≥",): 0.4})
+    await assert_runs_and_budgets_equal_the_commands(paused, runs)
+    alerts = await Screen(monitoring, start, await monitoring.scraped()).read("Needs you now")
+    assert ("LanemeterBudgetPaused", "own", "short") in alerts
+
+    await site.cli("budget", "add", "own", 5, "--run", "short")
+    assert (await waiting).status == 200
+    resumed = await screen_once("Paused calls", {(): 0})
+    assert await resumed.read("Runs now", "State") == {("short",): 0, ("unpriced #2",): 0}
+    await assert_runs_and_budgets_equal_the_commands(resumed, runs)
+
+    async def screen_once_down():
+        screen = Screen(monitoring, start, await next_second())
+        return await screen.read("Proxy") == {(): 0} and screen
+
+    for serve in serves:
+        serve.kill()
+    down = await eventually(screen_once_down, 60)
+    assert ("LanemeterDown",) in await down.read("Needs you now")
+    assert [await down.read(title) for title in ("Live runs", "Paused calls", "Failed calls")] == [{}] * 3
+    assert await down.read("Spend", lane="agent") == pytest.approx({("≥",): 0.4})
+
+
 async def mishaps(site, stand_in):
     """One of everything that the example eval never does."""
     via = {"X-Eval-Provider": "groq"}
@@ -230,13 +345,26 @@ async def test_every_panel_and_variable_has_data_under_example_traffic(site, sta
     port, provider = unused_port(), unused_port()
     await example("stand_in.py", "--port", provider)
     examples = (ROOT / "examples/lanemeter.toml").read_text().replace(":4142", f":{provider}")
-    budgets = budget(per="day", usd=50), budget("each", per="run", tokens="9M"), budget("shut", lane="closed", usd=0)
-    site.configure(examples, "[lanes.closed]", *budgets)
+    budgets = (
+        budget(per="day", usd=50, tokens="9M"),
+        budget("each", per="run", tokens="9M"),
+        budget("shut", lane="closed", usd=0),
+    )
+    budgets += (budget("brief", lane="paused", calls=1, on_empty="pause"),)
+    lanes = "[lanes.closed]\n[lanes.paused]"
+    site.configure(examples, lanes, *budgets)
     site.env = {"OTEL_EXPORTER_OTLP_ENDPOINT": str((await aiohttp_server(web.Application())).make_url(""))}
     await site.spawn("--port", port)
     start = await next_second()
     await monitoring.prometheus([port])
+    serve = site.url
+    run = await site.serve(examples, lanes, budget("own", per="run", usd=50), run="live")
+    await site.proxy.ledger.record_run("live", expected_cases=5)
+    site.url = serve
+    await site.call(lane="paused")
+    paused = asyncio.create_task(site.call(lane="paused"))
     for _ in range(2):  # a rate needs a series to grow after its first scrape
+        await site.call(prompt(model="stand-in-small"), url=run)
         assert await (await example("three_lanes.py", "--cases", 4)).wait() == 0
         await mishaps(site, stand_in)
         await site.settled(1)
@@ -246,6 +374,8 @@ async def test_every_panel_and_variable_has_data_under_example_traffic(site, sta
         for panel in board["panels"]:
             for target in panel["targets"]:
                 shown = await monitoring.show(target, start, end)
+                if panel["type"] == "stat":  # a figure is in one of its targets
+                    shown = await Screen(monitoring, start, end).read(panel["title"])
                 assert any(map(math.isfinite, shown.values())), (panel["title"], target["refId"])
                 if target.get("exemplar"):
                     query = re.sub(r"\$\w+", "", target["expr"].replace("$job", "lanemeter").replace("$lane", "judge"))
@@ -255,6 +385,7 @@ async def test_every_panel_and_variable_has_data_under_example_traffic(site, sta
             if found := re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]):
                 series = await monitoring.show({"expr": f"count by ({found[2]}) ({found[1]})"}, start, end)
                 assert series and all(series), variable["name"]
+    paused.cancel()
 
 
 CALL_FOR_EACH_LINE = f"""
