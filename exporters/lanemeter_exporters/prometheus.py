@@ -46,6 +46,7 @@ class RunsSnapshot:
     runs: Sequence[LiveRun]
     progress: Mapping[str, CaseProgress]  # by run
     statuses: Sequence[BudgetStatus]  # of each run's `unshared_budgets`
+    bypassed: Mapping[str, int]  # requests, by run. Those that have ended are here too
 
 
 @dataclass(frozen=True)
@@ -270,6 +271,7 @@ def _ledger_families(
     if snapshot.live:
         yield from _run_progress(snapshot.live)
         yield from _run_spend(snapshot.live.runs, budgets)
+        yield from _bypassed(snapshot.live)
         yield from _run_budgets(snapshot.live, budgets, snapshot.at_us)
 
 
@@ -460,6 +462,13 @@ def _run_spend(runs: Sequence[LiveRun], of_serve: Sequence[Budget]) -> Iterator[
     yield family("unknown_cost_calls", "Those of unknown cost.", lambda each: each.unknown)
     yield family("calls_in_flight", "Its calls now upstream.", lambda each: each.held_calls)
     yield _family("run_uncapped_cost_usd", "Its known cost under no budget.", _known(uncapped))
+
+
+def _bypassed(live: RunsSnapshot) -> Iterator[Metric]:
+    help_text = "Requests that bypassed a run's proxy. Their cost is in no total."
+    by_run = (({"run": run.name}, live.bypassed.get(run.name, 0)) for run in live.runs)
+    yield _single("bypassed_requests_total", help_text, sum(live.bypassed.values()))
+    yield _family("run_bypassed_requests", help_text, by_run)
 
 
 def _known_usd(balance: Balance) -> float | None:

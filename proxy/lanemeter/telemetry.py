@@ -110,7 +110,7 @@ class Telemetry:
         progress = self.ledger.live_runs.progress([run.name for run in runs])
         budgets = [budget for run in runs for budget in run.unshared_budgets(self.budgets)]
         statuses = self.ledger.reader.balances.statuses(budgets, now, since_us=now - RECENT_US)
-        return RunsSnapshot(runs, progress, statuses)
+        return RunsSnapshot(runs, progress, statuses, self.ledger.reader.bypassed())
 
 
 @asynccontextmanager

@@ -24,7 +24,8 @@ async def test_a_live_run_shows_its_budgets_spend_cases_and_pause_until_it_is_ki
     pace = table("[[budgets]]", name="pace", lane="agent", per="minute", calls=6000)
     run = await site.serve(*shared, own, pace, run="r")
     ledger = site.proxy.ledger
-    await ledger.record_run("r", expected_cases=5)
+    await ledger.record_run("r", expected_cases=5, bypassed={"api.example": 2})
+    await ledger.record_run("ended", bypassed={"api.example": 1})
     await site.call(case="1", headers={"X-Eval-Arm": "a"})
     await site.call(case="1", lane="judge")
     await site.call(case="2")
@@ -50,6 +51,7 @@ async def test_a_live_run_shows_its_budgets_spend_cases_and_pause_until_it_is_ki
     assert value("run_budget_info", budget="own", owner="run", on_empty="pause") == 1
     assert by("lane", "cost_usd") == {"agent": 0.2, "judge": 0.1}
     assert by("lane", "unknown_cost_calls") == {"agent": 0, "judge": 0, "synthetic_user": 1}
+    assert (by("run", "bypassed_requests"), value("bypassed_requests_total")) == ({"r": 2}, 3)
     assert by("lane", "uncapped_cost_usd") == {"judge": 0.1}
     assert (await scrape(site, run))("runs_live") is None
 
