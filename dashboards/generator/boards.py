@@ -42,7 +42,7 @@ EDGES = (
     " them. If it had never scraped the proxy when the range began, a model that was already in use counts from the"
     " first scrape. `lanemeter report --since` is exact for any range."
 )
-BOUND = "≥ marks a lower bound: some calls' cost is unknown, or the proxy is down and runs may have spent more."
+BOUND = "≥ marks a lower bound: a call's cost is unknown, a request bypassed its run, or the proxy is down."
 PER_PROCESS = " Only calls through `serve` itself, not those of runs. The provider and model filters do not apply."
 FULLEST = " With no run named, a per-run or per-case budget shows its fullest bucket of the last 15 minutes."
 FORECAST = (

@@ -71,7 +71,11 @@ def _dollars(known: str, incomplete: str) -> Dollars:
 def spend(by: str = "") -> Dollars:
     """Return spend in the range. Runs go on spending while the proxy is down, so it is then a lower bound."""
     known = cost(by) if by else or_zero(cost())
-    return _dollars(known, f"({in_range(UNKNOWN_CALLS, by)} > 0 or ({known} unless on () {LIVE}))")
+    gaps = [f"{in_range(UNKNOWN_CALLS, by)} > 0", f"({known} unless on () {LIVE})"]
+    if not by:  # a request that bypassed the proxy has no lane or model
+        bypassed = f"lanemeter_bypassed_requests_total{{{JOB}}}"
+        gaps.append(f"max({bypassed}) > min(min_over_time({bypassed}[$__range]))")
+    return _dollars(known, f"({' or '.join(gaps)})")
 
 
 def or_zero(total: str) -> str:
@@ -127,7 +131,7 @@ def run(figure: str) -> str:
 
 def run_spend() -> Dollars:
     known = f"({run('cost_usd')} or 0 * {run('start_timestamp_seconds')})"
-    return _dollars(known, f"({run('unknown_cost_calls')} > 0)")
+    return _dollars(known, f"({run('unknown_cost_calls')} > 0 or {run('bypassed_requests')} > 0)")
 
 
 def _budget_series(figure: str, selector: str) -> tuple[str, str]:

@@ -147,7 +147,8 @@ def spend_of(groups):
     """Return a report's groups as a stat should show them."""
     shown = {}
     for labels, group in groups.items():
-        cost, unknown_calls = float(group["cost_usd"] or 0), group["unpriced"] + group["unmeasured"]
+        cost = float(group["cost_usd"] or 0)
+        unknown_calls = group["unpriced"] + group["unmeasured"] + group.get("bypassed", 0)
         if cost:
             shown[(*labels, "≥") if unknown_calls else labels] = cost
         elif unknown_calls:
@@ -300,10 +301,12 @@ async def test_runs_show_as_the_commands_have_them_through_a_pause_a_top_up_and_
     alerts = await Screen(monitoring, start, await monitoring.scraped()).read("Needs you now")
     assert ("LanemeterBudgetPaused", "own", "short") in alerts
 
+    await site.proxy.ledger.record_run("short", bypassed={"api.example": 1})
     await site.cli("budget", "add", "own", 5, "--run", "short")
     assert (await waiting).status == 200
     resumed = await screen_once("Paused calls", {(): 0})
     assert await resumed.read("Runs now", "State") == {("short",): 0, ("unpriced #2",): 0}
+    assert await resumed.read("Spend", lane="agent") == pytest.approx({("≥",): 0.4})
     await assert_runs_and_budgets_equal_the_commands(resumed, runs)
 
     async def screen_once_down():
@@ -315,7 +318,7 @@ async def test_runs_show_as_the_commands_have_them_through_a_pause_a_top_up_and_
     down = await eventually(screen_once_down, 60)
     assert ("LanemeterDown",) in await down.read("Needs you now")
     assert [await down.read(title) for title in ("Live runs", "Paused calls", "Failed calls")] == [{}] * 3
-    assert await down.read("Spend", lane="agent") == pytest.approx({("≥",): 0.4})
+    assert await down.read("Spend by lane", lane="agent") == pytest.approx({("agent", "≥"): 0.4})
 
 
 async def mishaps(site, stand_in):
