@@ -217,7 +217,7 @@ def _balances(title: str, units: str, shown_as: str) -> Panel:
         column("Held", q.budget("held", selector), shown_as),
         column("Limit", limit, shown_as),
         column("Used", _used(selector), SHARE, steps=FULLNESS),
-        column("Burn per hour", f"3600 * {q.burn_per_second(selector)}", shown_as),
+        column("Burn per hour", q.burn_per_hour(selector), shown_as),
         column("Runs out in", q.seconds_to_empty(selector), SECONDS, SPENT, TIME_LEFT),
         column("Resets in", q.seconds_to_reset(selector), SECONDS),
     ]
@@ -267,7 +267,6 @@ def _refusals_and_waits() -> list[Panel]:
 def budgets() -> dashboard.Dashboard:
     used = _used(q.BUDGET)
     with_unit = BUDGET_NAME + " ({{unit}})"
-    dollars_per_second = q.burn_per_second(f'{q.BUDGET}, unit="usd"')
     panels: list[Panel] = [
         _proxy().span(3),
         _paused_calls(q.BUDGET).span(3),
@@ -288,7 +287,7 @@ def budgets() -> dashboard.Dashboard:
         graph(
             "Burn per hour",
             "At the pace of the last minute or the last five, whichever is faster.",
-            {BUDGET_NAME: f"3600 * {dollars_per_second}"},
+            {BUDGET_NAME: q.burn_per_hour(f'{q.BUDGET}, unit="usd"')},
             USD,
             width=8,
         ),

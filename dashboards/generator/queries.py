@@ -139,7 +139,7 @@ def _budget_series(figure: str, selector: str) -> tuple[str, str]:
     return f"lanemeter_budget_{figure}{{{selector}}}", f"lanemeter_run_budget_{figure}{{{selector}}}"
 
 
-def budget(figure: str, selector: str = BUDGET) -> str:
+def budget(figure: str, selector: str) -> str:
     return f"max by (budget, run, unit) ({' or '.join(_budget_series(figure, selector))})"
 
 
@@ -149,7 +149,7 @@ def _unless_per_case(query: str) -> str:
     return f"({query} unless on (budget, run) {per_case})"
 
 
-def burn_per_second(selector: str = BUDGET) -> str:
+def burn_per_hour(selector: str) -> str:
     """Return a query for how fast each bucket fills: the faster of the last minute and the last five.
 
     The minute follows a sweep that has just begun. The five span the gaps between slow calls.
@@ -160,18 +160,19 @@ def burn_per_second(selector: str = BUDGET) -> str:
     )
     faster = f"({minute} > {five_minutes} or {five_minutes}) > 0"
     paused = f"{paused_calls('budget, run')} > 0"
-    return _unless_per_case(f"{faster} and {budget('limit', selector)} unless on (budget, run) {paused}")
+    limit = budget("limit", selector)
+    return _unless_per_case(f"((3600 * ({faster}) and {limit} unless on (budget, run) {paused}) or 0 * {limit})")
 
 
-def seconds_to_reset(selector: str = BUDGET) -> str:
+def seconds_to_reset(selector: str) -> str:
     reset = budget("reset_timestamp_seconds", JOB)
     return f"(0 * {budget('limit', selector)} + on (budget, run) group_left () {reset} - time())"
 
 
-def seconds_to_empty(selector: str = BUDGET) -> str:
+def seconds_to_empty(selector: str) -> str:
     """Return a query that is 0 for a budget that is spent, and absent if it is paused or will reset first."""
     left = f"({budget('limit', selector)} - {budget('spent', selector)})"
-    forecast = f"({left} / {burn_per_second(selector)})"
+    forecast = f"(3600 * {left} / ({burn_per_hour(selector)} > 0))"
     spent = _unless_per_case(f"0 * ({left} <= 0)")
     return f"({spent} or ({forecast} unless {forecast} > {seconds_to_reset(selector)}))"
 
