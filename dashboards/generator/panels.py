@@ -223,7 +223,7 @@ def filter_by(name: str, series: str) -> dashboard.QueryVariable:
 
 def page_address() -> dashboard.TextBoxVariable:
     address = "http://127.0.0.1:4141"
-    variable = dashboard.TextBoxVariable("page").label("Proxy").default_value(address)
+    variable = dashboard.TextBoxVariable("page").label("Page address").default_value(address)
     variable.description("Where your browser finds `lanemeter serve`, for the links to runs.")
     return variable.current(model.VariableOption(text=address, value=address))
 

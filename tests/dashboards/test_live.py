@@ -253,6 +253,8 @@ async def assert_runs_and_budgets_equal_the_commands(screen, runs):
         return json.loads(output)
 
     totals = {(run,): (await answer_to("report", "--run", run))["total"] for run in runs}
+    for (run,), total in totals.items():  # only the printed report says so
+        total["bypassed"] = "bypassed the proxy" in (await screen.monitoring.site.cli("report", "--run", run))[1]
     assert await spend_in_table(screen, "Runs now") == pytest.approx(spend_of(totals))
     listed = {}
     for run in runs:
@@ -267,9 +269,10 @@ async def test_runs_show_as_the_commands_have_them_through_a_pause_a_top_up_and_
     async def screen_once(title, expected):
         async def check():
             screen = Screen(monitoring, start, await monitoring.scraped())
-            return await screen.read(title) == expected and screen
+            return await screen.read(title) == expected
 
-        return await eventually(check, 60)
+        await eventually(check, 60)
+        return Screen(monitoring, start, await monitoring.scraped())  # so that neither replica's last scrape is older
 
     # Two replicas, so that anything counted by both would show.
     ports, start, runs = [unused_port(), unused_port()], await next_second(), ("short", "unpriced #2")
