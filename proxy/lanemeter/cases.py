@@ -143,3 +143,4 @@ class RunCheck(Struct, frozen=True):
     may_stop_early: bool = False
     # Of its latest command. One that was killed stays "running".
     state: Literal["running", "ended", "failed", "stopped_early"] = "running"
+    shuffle: str | None = None  # its harness's option for shuffling cases; "" if that was on

@@ -174,7 +174,8 @@ CREATE TABLE run_checks (
     fail_above TEXT,
     fail_score_below TEXT,
     may_stop_early INTEGER NOT NULL,
-    state TEXT NOT NULL
+    state TEXT NOT NULL,
+    shuffle TEXT
 ) WITHOUT ROWID;
 CREATE TABLE run_counts (
     run TEXT NOT NULL,

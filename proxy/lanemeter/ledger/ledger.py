@@ -185,9 +185,8 @@ class Ledger:
         if check is None:
             await self._database.write("DELETE FROM run_checks WHERE run = $1", run)
             return
-        thresholds = (check.fail_above, check.fail_score_below)
-        row = (run, check.against, *thresholds, int(check.may_stop_early), check.state)
-        await self._database.write(tables.RUN_CHECKS.upsert, *row)
+        values = msgspec.structs.asdict(check) | {"may_stop_early": int(check.may_stop_early)}
+        await self._database.write(tables.RUN_CHECKS.upsert, run, *values.values())
 
     # Budgets
 

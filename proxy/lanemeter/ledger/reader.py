@@ -366,8 +366,8 @@ class LedgerReader(CallReader):
     def check_of(self, run: str) -> RunCheck | None:
         """Return what `run --against` held the run to, when it was last started."""
         sql = f"{tables.RUN_CHECKS.select} WHERE run = $1"
-        for _, against, above, below, may_stop_early, state in self._database.fetch(sql, run):
-            return RunCheck(against, above, below, bool(may_stop_early), state)
+        for _, against, above, below, may_stop_early, *rest in self._database.fetch(sql, run):
+            return RunCheck(against, above, below, bool(may_stop_early), *rest)
         return None
 
     def bypassed(self) -> dict[str, int]:

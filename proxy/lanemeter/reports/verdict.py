@@ -80,7 +80,11 @@ def read_verdict(
         record["cases"] = early.cases
         record["confidence"] = CONFIDENCE
         record["saved_usd"] = dollars(saved.known)
-        record["notes"] += [early.note(run), *_saving_notes(cases, saved)]
+        record["notes"] += [
+            early.note(run),
+            *_saving_notes(cases, saved),
+            _order_note(check.shuffle),
+        ]
     elif was_cut_short(match):
         del record["failures"][1:]  # the others rest on the part that it ran
     else:
@@ -104,7 +108,7 @@ def _saving_notes(cases: int, cost: Figure) -> Iterator[str]:
         yield f"That saved {about} {show_usd(cost.known)}, on {plural(cases, 'case')}."
 
 
-def order_note(shuffle: str | None) -> str:
+def _order_note(shuffle: str | None) -> str:
     """Return what an early verdict assumes. `shuffle` is the harness's option, or "" if on."""
     note = "It assumes that the order of the cases has nothing to do with their results."
     if shuffle is None:
@@ -112,19 +116,17 @@ def order_note(shuffle: str | None) -> str:
     return f"{note} To shuffle them: {shuffle}" if shuffle else f"{note} They were shuffled."
 
 
-def verdict_parts(verdict: Verdict, shuffle: str | None = None) -> list[RenderableType]:
-    return [*verdict_grounds(verdict, shuffle), *verdict_outcome(verdict)]
+def verdict_parts(verdict: Verdict) -> list[RenderableType]:
+    return [*verdict_grounds(verdict), *verdict_outcome(verdict)]
 
 
-def verdict_grounds(verdict: Verdict, shuffle: str | None = None) -> Iterator[RenderableType]:
+def verdict_grounds(verdict: Verdict) -> Iterator[RenderableType]:
     record, comparison = verdict
     if comparison and comparison.record["cases"]:
         coverage = show_coverage(comparison.record["samples"], comparison.record["cases"])
         yield f"A is the baseline {record['against']}, B is this run, on {coverage}"
         yield comparison_table(comparison, with_factors=False)
     yield from record["notes"]
-    if record["confidence"]:
-        yield order_note(shuffle)
 
 
 def verdict_outcome(verdict: Verdict) -> Iterator[RenderableType]:

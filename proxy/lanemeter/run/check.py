@@ -86,7 +86,8 @@ async def record_ending(
     proxy: RunningProxy, context: Context, run: str, check: RunCheck, status: int
 ) -> None:
     """Record how the command ended. A stop that came too late to spare any case is none."""
-    await proxy.ledger.record_check(run, replace(check, state="failed" if status else "ended"))
+    check = replace(check, state="failed" if status else "ended", shuffle=proxy.state.shuffle)
+    await proxy.ledger.record_check(run, check)
     if proxy.state.stopped_early:
         match = await asyncio.to_thread(read_match, context, run, check)
         if match.unseen_cases or not match.b.side.score_is_complete:

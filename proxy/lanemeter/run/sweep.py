@@ -169,7 +169,7 @@ class Sweep:
         alerts = [terminal.text(warning, "yellow") for warning in warnings]
         parts = [*receipt_parts(receipt, self._resume(proxy)), *alerts]
         if receipt.verdict:
-            parts += ["", *verdict_parts(receipt.verdict, proxy.state.shuffle)]
+            parts += ["", *verdict_parts(receipt.verdict)]
         _say("", *parts, *invocation.closing_notes())
         additions = {
             "exit_status": invocation.exit_status,

@@ -24,6 +24,7 @@ from lanemeter.server.gate import Gate
 from lanemeter.server.rejections import Rejection
 from lanemeter.server.tagging import RequestTarget, checked_id, pinned
 from lanemeter.state import HarnessResume, ProxyState
+from lanemeter.text import printable
 from lanemeter_client.names import arm_name, case_name, trial_name
 from lanemeter_client.proxy import OWN_REQUEST_HEADER
 
@@ -209,7 +210,7 @@ class OwnRoutes:
         if posted.resume and self.run:
             self.state.resume = posted.resume
         if posted.shuffle is not None:
-            self.state.shuffle = posted.shuffle
+            self.state.shuffle = printable(posted.shuffle)
         bypassed = {case_name(host): calls for host, calls in posted.bypassed.items()}
         if self.count_bypasses:
             await self.count_bypasses(bypassed)

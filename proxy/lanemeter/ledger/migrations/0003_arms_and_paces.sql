@@ -117,7 +117,8 @@ CREATE TABLE run_checks (
     fail_above TEXT,
     fail_score_below TEXT,
     may_stop_early INTEGER NOT NULL,
-    state TEXT NOT NULL
+    state TEXT NOT NULL,
+    shuffle TEXT
 ) {clustered};
 
 ALTER TABLE totals ADD stopped_early BIGINT NOT NULL DEFAULT 0;
