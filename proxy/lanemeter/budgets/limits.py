@@ -253,6 +253,25 @@ def top_up_command(
     return shlex.join(words)
 
 
+class TopUp(Struct, frozen=True):
+    """An amount that was added to one limit, or taken back from it."""
+
+    id: str
+    added_us: int
+    key: LimitKey  # from `Budget.top_up_key`
+    amount: int
+    made_by: str | None  # such as "key alice"; an older ledger does not say
+
+    @property
+    def budget(self) -> str:
+        return self.key.budget.partition("\t")[0]
+
+    @property
+    def run(self) -> str | None:
+        """The run whose limit it raised, or None if runs share that limit."""
+        return self.key.bucket.run or self.key.budget.partition("\t")[2] or None
+
+
 class Halt(Struct, frozen=True):
     """A `stops = "run"` budget has stopped this run, until its limit is raised or resets."""
 
@@ -364,6 +383,8 @@ class Pause(Struct, frozen=True, kw_only=True):
     between_cases: bool = False  # only new cases wait, so some of the limit may be left
     cases_left: int | None = None  # if the harness has said how many cases there are
     rest: int | None = None  # a forecast of what the cases left will use, in `unit`
+    top_up: int = 0  # the amount in `command`
+    top_up_run: str | None = None  # the --run in `command`
 
     def holds_up(self, run: str | None) -> bool:
         return run == self.run or run in self.other_runs

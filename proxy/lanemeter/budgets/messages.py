@@ -195,10 +195,11 @@ def describe_pause(
     call = queue.tickets[0].call
     rest = forecast.rest(cases_left) if forecast and cases_left is not None else None
     amount = _suggested_top_up(refusal, call.hold(status.unit), forecast, rest)
+    top_up_run = status.bucket.run or budget.run
     command = top_up_command(
         budget.name,
         typed_amount(status.unit, amount),
-        run=status.bucket.run or budget.run,
+        run=top_up_run,
         case=status.bucket.case,
         ledger=ledger_path,
     )
@@ -229,6 +230,8 @@ def describe_pause(
         between_cases=queue.key.is_for_cases,
         cases_left=cases_left,
         rest=rest,
+        top_up=amount,
+        top_up_run=top_up_run,
     )
 
 
