@@ -51,6 +51,8 @@ def to_format_2(path):
             DROP TABLE paces;
             DROP TABLE run_checks;
             DROP TABLE named_scores;
+            DROP TABLE sign_outs;
+            ALTER TABLE top_ups DROP made_by;
             ALTER TABLE calls DROP arm;
             ALTER TABLE calls DROP attempt;
             ALTER TABLE totals DROP stopped_early;

@@ -185,16 +185,21 @@ CREATE TABLE run_counts (
     "count" BIGINT NOT NULL,
     PRIMARY KEY (run, kind, name, writer)
 ) WITHOUT ROWID;
+CREATE TABLE sign_outs (
+    session TEXT PRIMARY KEY,
+    expires_us BIGINT NOT NULL
+);
 CREATE TABLE top_ups (
     id TEXT PRIMARY KEY,
     added_us BIGINT NOT NULL,
     budget TEXT NOT NULL,
     bucket TEXT NOT NULL,
     unit TEXT NOT NULL,
-    amount BIGINT NOT NULL
+    amount BIGINT NOT NULL,
+    made_by TEXT
 );
-INSERT INTO "top_ups" VALUES('e69a56d5c1ede99383e1a9e1',1798617837163917,'cli:all-total	r3','total','usd',500000000);
-INSERT INTO "top_ups" VALUES('0f45555d85a4e42e9d8e2046',1798617837212282,'cli:all-total	r3','total','usd',-200000000);
+INSERT INTO "top_ups" VALUES('e69a56d5c1ede99383e1a9e1',1798617837163917,'cli:all-total	r3','total','usd',500000000,'key alice');
+INSERT INTO "top_ups" VALUES('0f45555d85a4e42e9d8e2046',1798617837212282,'cli:all-total	r3','total','usd',-200000000,'user bob');
 CREATE TABLE totals (
     lane TEXT NOT NULL,
     provider TEXT NOT NULL,

@@ -63,6 +63,7 @@ _COPIED_TABLES = (
     tables.BUDGETS,
     tables.PAST_BUDGETS,
     tables.TOP_UPS,
+    tables.SIGN_OUTS,
     tables.ALERTS,
     tables.CASE_REPORTS,
     tables.NAMED_SCORES,
@@ -190,16 +191,13 @@ class Ledger:
 
     # Budgets
 
-    async def top_up(self, key: LimitKey, amount: int) -> None:
-        row = (
-            secrets.token_hex(12),
-            now_us(),
-            key.budget,
-            key.bucket.stored_name,
-            key.unit,
-            amount,
-        )
-        await self._database.write(tables.TOP_UPS.upsert, *row)
+    async def top_up(
+        self, key: LimitKey, amount: int, made_by: str | None = None, top_up_id: str | None = None
+    ) -> bool:
+        """Write a top-up unchecked. Return False if the ledger already has one with that id."""
+        limit = (key.budget, key.bucket.stored_name, key.unit)
+        row = (top_up_id or secrets.token_hex(12), now_us(), *limit, amount, made_by)
+        return bool(await self._database.write(f"{tables.TOP_UPS.upsert} RETURNING id", *row))
 
     async def budgets_of_serves(self) -> list[Budget]:
         """Return the budgets and paces of every live `serve`."""
@@ -224,6 +222,16 @@ class Ledger:
 
     async def release_alerts(self, alerts: Collection[str]) -> None:
         await self._database.write("DELETE FROM alerts WHERE id = ANY($1)", list(alerts))
+
+    # The page's sessions
+
+    async def sign_out(self, session: str, expires_us: int) -> None:
+        await self._database.write(tables.SIGN_OUTS.upsert, session, expires_us)
+        await self._database.write("DELETE FROM sign_outs WHERE expires_us < $1", now_us())
+
+    async def is_signed_out(self, session: str) -> bool:
+        sql = "SELECT 1 FROM sign_outs WHERE session = $1"
+        return bool(await self._database.fetch(sql, session))
 
     # Processes
 

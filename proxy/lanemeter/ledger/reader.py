@@ -7,7 +7,15 @@ from collections.abc import Collection, Iterable, Mapping
 import msgspec
 
 from lanemeter.budgets.balances import Bucket, bucket_of, window_us
-from lanemeter.budgets.limits import Budget, BudgetStatus, LaneBalances, Pause, Snapshot
+from lanemeter.budgets.limits import (
+    Budget,
+    BudgetStatus,
+    LaneBalances,
+    LimitKey,
+    Pause,
+    Snapshot,
+    TopUp,
+)
 from lanemeter.calls import call_id
 from lanemeter.cases import CaseKey, CaseReport, RunCheck, RunCounts, TrialScores
 from lanemeter.ledger import tables
@@ -195,6 +203,14 @@ class LedgerReader(CallReader):
         found = self._database.fetch(sql, run)
         budgets = (_BUDGET.decode(definition) for (definition,) in found)
         return [budget for budget in budgets if budget.is_flag]
+
+    def top_ups(self) -> list[TopUp]:
+        """Return every top-up, oldest first."""
+        found = self._database.fetch(f"{tables.TOP_UPS.select} ORDER BY added_us, id")
+        return [
+            TopUp(id_, added_us, LimitKey(budget, to_bucket(bucket), unit), amount, made_by)
+            for id_, added_us, budget, bucket, unit, amount, made_by in found
+        ]
 
     def waiting(self) -> Counter[str]:
         """Return the waiting calls by lane, in all live proxies, as of their last heartbeats."""

@@ -169,10 +169,11 @@ PACES = Table("paces", ("name", "used_until_us"), key=("name",), merge=ADD)
 HALTS = Table("halts", ("run", "budget", "bucket", "unit", "limit"), key=("run", "budget"))
 TOP_UPS = Table(
     "top_ups",
-    ("id", "added_us", "budget", "bucket", "unit", "amount"),
+    ("id", "added_us", "budget", "bucket", "unit", "amount", "made_by"),
     key=("id",),
     merge=KEEP,
 )
+SIGN_OUTS = Table("sign_outs", ("session", "expires_us"), key=("session",), merge=KEEP)
 ALERTS = Table("alerts", ("id",), key=("id",))
 BUDGETS = Table(
     "budgets",

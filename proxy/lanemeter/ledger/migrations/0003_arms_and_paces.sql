@@ -122,3 +122,11 @@ CREATE TABLE run_checks (
 ) {clustered};
 
 ALTER TABLE totals ADD stopped_early BIGINT NOT NULL DEFAULT 0;
+
+ALTER TABLE top_ups ADD made_by TEXT;
+
+-- The page's sessions that were signed out before their cookies expired.
+CREATE TABLE sign_outs (
+    session TEXT PRIMARY KEY,
+    expires_us BIGINT NOT NULL
+);
