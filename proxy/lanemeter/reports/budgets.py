@@ -13,7 +13,15 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from lanemeter.budgets.balances import TOTAL, Per, show_bucket, window_us
-from lanemeter.budgets.limits import Budget, BudgetStatus, LimitKey, Pause, fullest
+from lanemeter.budgets.limits import (
+    FLAG_PREFIX,
+    Budget,
+    BudgetStatus,
+    LimitKey,
+    Pause,
+    TopUp,
+    fullest,
+)
 from lanemeter.calls import DAY_US, to_datetime
 from lanemeter.cases import show_case
 from lanemeter.ledger.ledger import now_us
@@ -58,9 +66,20 @@ class PauseRecord(TypedDict):
     command: str
 
 
+class TopUpRecord(TypedDict):
+    budget: str
+    run: str | None
+    case: str | None
+    unit: Unit
+    amount: Decimal | int
+    added_at: str
+    made_by: str | None
+
+
 class BudgetsRecord(TypedDict):
     budgets: list[BudgetRecord]
     pauses: NotRequired[list[PauseRecord]]  # if any call is paused
+    top_ups: NotRequired[list[TopUpRecord]]  # if any of those limits has had one
 
 
 def list_budgets(
@@ -73,6 +92,8 @@ def list_budgets(
     record: BudgetsRecord = {"budgets": [_budget_record(status, at_us) for status in statuses]}
     if pauses := read_pauses(context.ledger, selection.run):
         record["pauses"] = [_pause_record(pause) for pause in pauses]
+    if top_ups := read_top_ups(context.ledger, statuses):
+        record["top_ups"] = [_top_up_record(top_up) for top_up in top_ups]
     return record
 
 
@@ -97,7 +118,8 @@ def command(
         since_us = max(balance.last_us for balance in lanes.values()) - DAY_US
     statuses = read_statuses(context, selection.run, since_us)
     pauses = read_pauses(context.ledger, selection.run)
-    terminal.show(*_table(statuses, pauses, is_last_day=is_last_day))
+    top_ups = read_top_ups(context.ledger, statuses)
+    terminal.show(*_table(statuses, pauses, top_ups, is_last_day=is_last_day))
 
 
 def read_statuses(context: Context, run: str | None, since_us: int) -> list[BudgetStatus]:
@@ -129,6 +151,16 @@ def shared_statuses(
 def read_pauses(ledger: LedgerReader, run: str | None) -> list[Pause]:
     """Return the pauses in running proxies that hold up one run, or any."""
     return [pause for pause in ledger.pauses() if run is None or pause.holds_up(run)]
+
+
+def read_top_ups(ledger: LedgerReader, statuses: Iterable[BudgetStatus]) -> list[TopUp]:
+    """Return the top-ups of these limits, oldest first. One case stands for all of its run's."""
+
+    def in_any_case(key: LimitKey) -> LimitKey:
+        return key._replace(bucket=key.bucket._replace(case=None))
+
+    keys = {in_any_case(each.budget.top_up_key(each.bucket, each.unit)) for each in statuses}
+    return [top_up for top_up in ledger.top_ups() if in_any_case(top_up.key) in keys]
 
 
 def _budget_record(status: BudgetStatus, at_us: int) -> BudgetRecord:
@@ -168,11 +200,27 @@ def _pause_record(pause: Pause) -> PauseRecord:
     }
 
 
+def _top_up_record(top_up: TopUp) -> TopUpRecord:
+    return {
+        "budget": top_up.budget,
+        "run": top_up.run,
+        "case": top_up.key.bucket.case,
+        "unit": top_up.key.unit,
+        "amount": _dollars_or_count(top_up.key.unit, top_up.amount),
+        "added_at": timestamp(top_up.added_us),
+        "made_by": top_up.made_by,
+    }
+
+
 # The table
 
 
 def _table(
-    statuses: Sequence[BudgetStatus], pauses: Sequence[Pause], *, is_last_day: bool
+    statuses: Sequence[BudgetStatus],
+    pauses: Sequence[Pause],
+    top_ups: Sequence[TopUp],
+    *,
+    is_last_day: bool,
 ) -> list[RenderableType]:
     """Return the table and its notes. `is_last_day` says that older runs and cases are left out."""
     if not statuses:
@@ -198,7 +246,9 @@ def _table(
         notes.append("~ and unknown: some calls have no known cost, and count at their estimates.")
     table = terminal.table(["Budget", "Bucket"], ["Limit", "Spent", "Held", "Left"], rows)
     return terminal.paragraphs(
-        [table, *dict.fromkeys(notes)], terminal.noted(pause_notes(pauses), "yellow")
+        [table, *dict.fromkeys(notes)],
+        top_up_notes(top_ups),
+        terminal.noted(pause_notes(pauses), "yellow"),
     )
 
 
@@ -236,21 +286,53 @@ def show_dollars_spent(status: BudgetStatus) -> str:
     return f"~{show_usd(status.spent)}" if status.spent else "unknown"
 
 
-def pause_notes(pauses: Iterable[Pause]) -> list[Note]:
-    """Return a note for each paused limit, however many proxies it has paused."""
-    by_limit: dict[LimitKey, list[Pause]] = {}
+def top_up_notes(top_ups: Sequence[TopUp]) -> list[str]:
+    """Say who made each of the latest top-ups."""
+    notes = [top_up_sentence(top_up) for top_up in top_ups[-MAX_LISTED:]]
+    if len(top_ups) > MAX_LISTED:
+        notes.append(f"`lanemeter budget list --format json` lists all {len(top_ups):,} top-ups.")
+    return notes
+
+
+def top_up_sentence(top_up: TopUp) -> str:
+    _, bucket, unit = top_up.key
+    size = show_amount(unit, abs(top_up.amount))
+    change = "added to" if top_up.amount > 0 else "taken back from"
+    who = f" by {top_up.made_by}" if top_up.made_by else ""
+    when = f"{to_datetime(top_up.added_us):%Y-%m-%d %H:%M} UTC"
+    return f"{size} {change} {top_up.budget} ({show_bucket(bucket)}){who}, at {when}."
+
+
+def pauses_by_limit(pauses: Iterable[Pause]) -> list[list[Pause]]:
+    """Put together the pauses that one top-up would end, in however many proxies they are."""
+    by_limit: dict[tuple[LimitKey, str | None], list[Pause]] = {}
     for pause in pauses:
-        by_limit.setdefault(pause.key, []).append(pause)
-    notes = []
-    for alike in list(by_limit.values())[:MAX_LISTED]:
-        first = alike[0]
-        where = f" in run {first.run}" if first.run else ""
-        between = " between cases" if first.between_cases else ""
-        waiting = plural(sum(pause.calls for pause in alike), "call")
-        words = (
-            f"Paused{between} by budget {first.budget}{where}, with {waiting} waiting. To resume:"
-        )
-        notes.append(Note(words, first.command))
+        own_run = pause.top_up_run if pause.budget.startswith(FLAG_PREFIX) else None
+        by_limit.setdefault((pause.key, own_run), []).append(pause)
+    return list(by_limit.values())
+
+
+def pause_cause(alike: Sequence[Pause]) -> str:
+    """Say what one limit has paused, and why."""
+    first = alike[0]
+    where = f" in run {first.run}" if first.run else ""
+    between = " between cases" if first.between_cases else ""
+    waiting = plural(sum(pause.calls for pause in alike), "call")
+    state = "has run out" if first.spent >= first.limit else "has too little left to go on"
+    spent = f"{_bare(first.unit, first.spent)} spent of {show_amount(first.unit, first.limit)}"
+    return (
+        f"Paused{between} by budget {first.budget}{where}, with {waiting} waiting. "
+        f"The budget {state}: {spent}."
+    )
+
+
+def pause_notes(pauses: Iterable[Pause]) -> list[Note]:
+    """Return a note for each paused limit."""
+    by_limit = pauses_by_limit(pauses)
+    notes = [
+        Note(f"{pause_cause(alike)} To resume:", alike[0].command)
+        for alike in by_limit[:MAX_LISTED]
+    ]
     if len(by_limit) > MAX_LISTED:
         notes.append(
             Note(f"`lanemeter budget list --format json` lists all {len(by_limit):,} pauses.")
