@@ -30,7 +30,7 @@ from lanemeter.server.tagging import Tagger
 from lanemeter.server.upstream import Router
 from lanemeter.state import ProxyState
 from lanemeter.telemetry import telemetry
-from lanemeter.web.routes import serve_page, serve_report
+from lanemeter.web.routes import Site, serve_page, serve_report
 from lanemeter.web.worker import WorkerPool
 
 LAST_SETTLEMENT_SECONDS = 10
@@ -124,7 +124,7 @@ async def running_proxy(
             run=run,
             metrics=exporters.metrics,
             report=partial(serve_report, workers),
-            page=partial(serve_page, workers),
+            page=partial(serve_page, Site(workers, ledger, config.budget_rules())),
         )
         dispatcher = Dispatcher(Listener(raise_file_limit()), calls, own_routes)
         stack.push_async_callback(dispatcher.drain, 0)

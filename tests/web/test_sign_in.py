@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from lanemeter.web import routes
+from lanemeter.web import sessions
 from rig import table
 from web.markup import BROWSER, visit
 
@@ -87,7 +87,7 @@ async def test_the_cookie_only_reads_the_page_and_never_reaches_a_provider(team,
         assert (await team.send("POST", path, json={"run": "r", "case": "c", "score": 1}, headers=cookie)).status == 401
     assert (await team.send("POST", "/lanemeter/", headers=cookie)).status == 405
     assert (await team.call(headers=cookie | {"X-Lanemeter-Key": SPENDER})).status == 200
-    assert routes.COOKIE not in str(stand_in.seen[0].headers)
+    assert sessions.COOKIE not in str(stand_in.seen[0].headers)
 
 
 async def test_the_cookie_works_on_another_replica_until_the_key_changes(team, monkeypatch):
@@ -105,11 +105,18 @@ async def test_an_old_or_altered_cookie_is_no_good(team, monkeypatch):
         await visit(team, "/lanemeter/", 401, headers={"Cookie": f"{name}={altered}"})
     long_ago = time.time() - 31 * 86_400
     with monkeypatch.context() as patch:
-        patch.setattr(routes, "now_us", lambda: round(long_ago * 10**6))
+        patch.setattr(sessions, "now_us", lambda: round(long_ago * 10**6))
         old = cookie_of(await post_form(team, key=READER))
     await visit(team, "/lanemeter/", 401, headers=old)
 
 
-async def test_signing_out_drops_the_cookie(team):
-    reply = await team.send("POST", "/lanemeter/sign-out", headers=BROWSER)
-    assert reply.status == 303 and "Max-Age=0" in reply.headers["Set-Cookie"]
+async def test_signing_out_ends_that_cookie_on_every_replica_and_no_other(team):
+    cookie, other = [cookie_of(await post_form(team, key=READER)) for _ in range(2)]
+    first = team.url
+    await team.add_proxy()
+    for _ in range(2):
+        reply = await team.send("POST", "/lanemeter/sign-out", headers=BROWSER | cookie)
+        assert reply.status == 303 and "Max-Age=0" in reply.headers["Set-Cookie"]
+    for url in (first, team.url):
+        assert (await team.get("/lanemeter/", url=url, headers=cookie)).status == 401
+    await visit(team, "/lanemeter/", headers=other)

@@ -102,6 +102,7 @@ async def test_a_pause_is_shown_with_the_command_that_resumes_it(site):
     await eventually(site.proxy.ledger.reader.pauses)
     assert "r paused" in (await visit(site, "/lanemeter/")).parts["runs"]
     page = await visit(site, address(run="r"))
+    assert "The budget has run out: $0.10 spent of $0.10." in page.text
     command = re.search(r"Paused by budget cap in run r, .* lanemeter (budget add .*?) Budgets", page.text)[1]
     assert (await site.cli(*shlex.split(command)))[0] == 0
     assert (await paused).status == 200

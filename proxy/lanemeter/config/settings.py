@@ -208,6 +208,18 @@ class Key(Table):
     run: Name | None = None
     providers: OneOrMany[ProviderName] | None = None
     read: bool = False
+    top_up: bool = False
+
+    @model_validator(mode="after")
+    def _check_rights(self) -> Self:
+        if self.top_up and (self.lane or self.run):
+            raise ValueError(
+                "a key that is pinned to a lane or a run cannot have top_up: "
+                "an agent must not raise its own cap"
+            )
+        if self.top_up and not self.read:
+            raise ValueError("top_up needs read = true, since top-ups are made on the page")
+        return self
 
 
 class Config(Table):

@@ -26,6 +26,7 @@ AUTH_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 MIN_KEY_CHARACTERS = 16
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
+TOKEN_RIGHTS = Key(name="token", key_env="NONE", read=True, top_up=True)
 
 
 class Credential(NamedTuple):
@@ -40,6 +41,9 @@ class Access:
 
     `run_key` identifies the command that `lanemeter run` started. That command needs no access key,
     and is pinned to no lane.
+
+    `token` stands in for a key on the page, and only there, when no key is configured. It is
+    printed for the user, and the command never gets it.
     """
 
     def __init__(
@@ -50,11 +54,16 @@ class Access:
         allowed_hosts: Iterable[str],
         key_required: bool,
         run_key: str | None = None,
+        token: str | None = None,
     ) -> None:
         self._key_required = key_required
         self._credentials = credentials
         self.has_keys = bool(credentials)
         self.run_key = run_key
+        self.token = token
+        self.readers = [each for each in credentials if each.key.read]  # who may sign in
+        if token:
+            self.readers.append(Credential(token, TOKEN_RIGHTS))
         self._is_local = is_loopback(host)
         self._allowed_hosts = {_hostname(name) for name in allowed_hosts}
         self._allowed_origins = {_authority(name) for name in allowed_hosts}
@@ -104,9 +113,9 @@ class Access:
     ) -> Key | None:
         """Return the request's access key, or None if it has none and needs none."""
         if self._credentials:
-            for token in _offered_tokens(request, key_in_path):
-                if key := self.key_for(token):
-                    return key
+            for secret in _offered_secrets(request, key_in_path):
+                if found := _matching(self._credentials, secret):
+                    return found.key
         if not self._key_required or is_caught:  # only the command's requests are caught
             return None
         if self.has_run_key(request) or self.is_run_key(key_in_path or ""):
@@ -114,8 +123,8 @@ class Access:
         message = "lanemeter needs an access key. Send it as the API key, or in X-Lanemeter-Key."
         raise Rejection(401, "invalid_access_key", message, {"WWW-Authenticate": "Bearer"})
 
-    def is_run_key(self, token: str) -> bool:
-        offered = token.encode(errors="replace")
+    def is_run_key(self, secret: str) -> bool:
+        offered = secret.encode(errors="replace")
         return self.run_key is not None and hmac.compare_digest(self.run_key.encode(), offered)
 
     def has_run_key(self, request: web.BaseRequest) -> bool:
@@ -124,21 +133,9 @@ class Access:
             return self.is_run_key(headers[RUN_KEY_HEADER])
         return self.is_run_key(key_in_proxy_authorization(headers.get("Proxy-Authorization", "")))
 
-    def key_for(self, token: str) -> Key | None:
-        offered = token.strip().encode(errors="replace")
-        for credential in self._credentials:
-            if hmac.compare_digest(credential.secret.encode(), offered):
-                return credential.key
-        return None
-
-    def sign(self, key: Key, message: bytes) -> bytes:
-        """Sign a message with the key's secret, so that every replica makes the same signature."""
-        secret = next(each.secret for each in self._credentials if each.key.name == key.name)
-        return hmac.digest(secret.encode(), message, "sha256")
-
-    @property
-    def keys(self) -> list[Key]:
-        return [each.key for each in self._credentials]
+    def typed_on_page(self, secret: str) -> Credential | None:
+        """Return the access key, or the token, that someone gave to the page."""
+        return _matching((*self._credentials, *self.readers), secret)
 
     def reveals_key(self, text: str) -> bool:
         """Whether the text contains an access key, which must never reach a provider."""
@@ -230,7 +227,15 @@ def key_in_proxy_authorization(value: str) -> str:
         return ""
 
 
-def _offered_tokens(request: web.BaseRequest, key_in_path: str | None) -> Iterator[str]:
+def _matching(credentials: Iterable[Credential], secret: str) -> Credential | None:
+    offered = secret.strip().encode(errors="replace")
+    for credential in credentials:
+        if hmac.compare_digest(credential.secret.encode(), offered):
+            return credential
+    return None
+
+
+def _offered_secrets(request: web.BaseRequest, key_in_path: str | None) -> Iterator[str]:
     if key_in_path:
         yield key_in_path
     for name in ("x-lanemeter-key", *AUTH_HEADERS):

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from lanemeter.budgets.limits import BudgetStatus, Pause
 from lanemeter.calls import Call, Details, to_datetime
 from lanemeter.ledger.ledger import now_us
-from lanemeter.money import show_usd
+from lanemeter.ledger.reader import LedgerReader
+from lanemeter.money import round_up, show_amount, show_usd
 from lanemeter.pricing.configured import suggested_entry
-from lanemeter.reports.budgets import pause_notes
+from lanemeter.reports.budgets import pause_cause, pauses_by_limit
 from lanemeter.reports.cases import Case, Stop, why_stopped
 from lanemeter.reports.formatting import show_figure
 from lanemeter.reports.overview import Overview
@@ -31,6 +32,7 @@ from lanemeter.reports.totals import (
 from lanemeter.reports.untagged import untagged_notes
 from lanemeter.text import plural
 from lanemeter.web.rendering import RUNNING_US
+from lanemeter.web.top_ups import TopUpForm, form_for
 
 _MAX_OF_A_KIND = 5
 _ADD_A_PRICE = "Add this to lanemeter.toml with its rates, and restart the proxy:"
@@ -43,6 +45,7 @@ class Notice:
     heading: str
     text: str = ""
     cases: Sequence[Case] = ()  # the cases that the problem stopped
+    top_up: TopUpForm | None = None
     advice: str = ""
     to_paste: str = ""
     offers_repricing: bool = False
@@ -78,14 +81,35 @@ class UnpricedCalls:
             self.nanousd += nanousd
 
 
-def pause_notices(pauses: Sequence[Pause]) -> list[Notice]:
+def pause_notices(ledger: LedgerReader, pauses: Sequence[Pause]) -> list[Notice]:
+    """Return a notice for each paused limit, the oldest first."""
     if not pauses:
         return []
-    since = to_datetime(min(pause.since_us for pause in pauses))
-    heading = f"Paused since {since:%Y-%m-%d %H:%M} UTC"
-    return [
-        Notice(heading, advice=note.text, to_paste=note.to_paste) for note in pause_notes(pauses)
+    top_ups = ledger.top_ups()
+    by_limit = pauses_by_limit(sorted(pauses, key=lambda pause: pause.since_us))
+    # A command never names such a ledger, since its URL may hold a password.
+    where = ", with LANEMETER_LEDGER set to this ledger's URL" if "://" in ledger.name else ""
+    notices = [
+        Notice(
+            f"Paused since {to_datetime(alike[0].since_us):%Y-%m-%d %H:%M} UTC",
+            text=f"{pause_cause(alike)} {_what_is_left(alike[0])}".strip(),
+            top_up=form_for(alike[0], top_ups),
+            advice=f"To resume from a terminal{where}:",
+            to_paste=alike[0].command,
+        )
+        for alike in by_limit[:_MAX_OF_A_KIND]
     ]
+    if others := by_limit[_MAX_OF_A_KIND:]:
+        heading = f"And {plural(len(others), 'later pause')}."
+        notices.append(Notice(heading, text="Each run's own view starts with its oldest."))
+    return notices
+
+
+def _what_is_left(pause: Pause) -> str:
+    if not (pause.cases_left and pause.rest):
+        return ""
+    rest = show_amount(pause.unit, round_up(pause.rest))
+    return f"The {plural(pause.cases_left, 'case')} left will take about {rest}."
 
 
 def stop_notices(

@@ -23,7 +23,7 @@ from lanemeter.cases import Ending, show_case
 from lanemeter.errors import UserError
 from lanemeter.money import show_amount, show_usd
 from lanemeter.reports.breakdown import PART_LABELS, cold_note, expensive_note, saving_notes
-from lanemeter.reports.budgets import has_estimates, show_dollars_spent
+from lanemeter.reports.budgets import has_estimates, show_dollars_spent, top_up_sentence
 from lanemeter.reports.cases import stop_of
 from lanemeter.reports.formatting import (
     show_arm,
@@ -65,7 +65,9 @@ class PageRequest:
     view: str  # its name under /lanemeter/
     query: Mapping[str, str]
     origin: str  # the proxy's, as this browser reaches it
-    is_signed_in: bool
+    has_token: bool  # the proxy has one in place of access keys
+    offers_top_ups: bool  # someone has the right to make them
+    is_signed_in: bool = False
     may_read: bool = True
 
     def get(self, name: str) -> str:
@@ -247,6 +249,7 @@ def _environment() -> "Environment":
         share=show_share,
         spread_figures=_spread_figures,
         tokens=partial(show_figure, show=show_count),
+        top_up_sentence=top_up_sentence,
         usd=show_usd,
     )
     return environment

@@ -1,14 +1,8 @@
-"""The routes of the page and of the JSON report: who may see them, and how they are sent.
-
-A browser signs in with a read key, and gets a cookie that is signed with the key but does not hold
-it. Nothing is stored, so the cookie works on every replica and after a restart, and ends when the
-key changes. Only the page accepts it, so it can read and never spend.
-"""
+"""The routes of the page and of the JSON report: who may see them, and how they are sent."""
 
 import asyncio
-import hmac
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -16,11 +10,10 @@ from urllib.parse import parse_qsl
 
 from aiohttp import web
 
-from lanemeter.calls import SECOND_US
-from lanemeter.config.settings import Key
+from lanemeter.budgets.limits import Budget
 from lanemeter.errors import UserError
 from lanemeter.ledger.database import LedgerError
-from lanemeter.ledger.ledger import now_us
+from lanemeter.ledger.ledger import Ledger
 from lanemeter.reports import terminal
 from lanemeter.reports.context import (
     Context,
@@ -38,7 +31,15 @@ from lanemeter.web.case import draw_case
 from lanemeter.web.comparison import draw_comparison
 from lanemeter.web.rendering import ROOT, NotFound, PageRequest, address, render, served_policy
 from lanemeter.web.runs import draw_runs
+from lanemeter.web.sessions import (
+    SESSION_DAYS,
+    came_over_tls,
+    end_session,
+    is_signed_in,
+    start_session,
+)
 from lanemeter.web.summary import draw_summary, is_one_run
+from lanemeter.web.top_ups import top_up
 from lanemeter.web.tradeoffs import draw_scores
 from lanemeter.web.worker import WorkerPool
 
@@ -54,9 +55,6 @@ VIEWS = MappingProxyType(
     }
 )
 
-COOKIE = "lanemeter_session"
-_SESSION_DAYS = 30
-_SESSION_SECONDS = _SESSION_DAYS * 86_400
 _MAX_FORM_BYTES = 16_384
 _FORM_SECONDS = 10
 
@@ -75,32 +73,61 @@ async def serve_report(
     return _in_chunks(chunks, headers)
 
 
+@dataclass(frozen=True)
+class Site:
+    """What a proxy serves its page with."""
+
+    workers: WorkerPool
+    ledger: Ledger
+    budgets: Sequence[Budget]  # those that the configuration gives
+
+
 async def serve_page(
-    workers: WorkerPool, request: web.BaseRequest, target: RequestTarget, access: Access
+    site: Site, request: web.BaseRequest, target: RequestTarget, access: Access
 ) -> web.Response:
     """Answer `/`, and all under `/lanemeter/` that is meant for people."""
-    scheme = "https" if _came_over_tls(request) else "http"
+    scheme = "https" if came_over_tls(request) else "http"
     page = PageRequest(
         view=target.path.removeprefix("/lanemeter").strip("/"),
         query=dict(report_filters(request.query, target)),
         origin=f"{scheme}://{request.host}",
-        is_signed_in=_is_signed_in(request, access),
+        has_token=access.token is not None,
+        offers_top_ups=any(reader.key.top_up for reader in access.readers),
     )
+    try:
+        return await _route(site, request, target, access, page)
+    except LedgerError:
+        if not _is_browser(request):
+            raise
+        message = "lanemeter cannot use its ledger just now. Its log says why. Reload to try again."
+        return await _message_page(page, 503, "The ledger does not answer", message)
+
+
+async def _route(
+    site: Site, request: web.BaseRequest, target: RequestTarget, access: Access, page: PageRequest
+) -> web.Response:
     if request.method == "POST" and page.view == "sign-in":
         return await _sign_in(request, access, page)
     if request.method == "POST" and page.view == "sign-out":
         response = _redirect(ROOT)
-        response.del_cookie(COOKIE, path=ROOT)
+        await end_session(response, request, access, site.ledger)
         return response
-    if "text/html" in request.headers.get("Accept", ""):
-        return await _serve_browser(workers, request, target, access, page)
+    if request.method == "POST" and page.view == "top-up":
+        return await _top_up(site, request, access, page)
+    page = replace(page, is_signed_in=await is_signed_in(request, access, site.ledger))
+    if _is_browser(request):
+        return await _serve_browser(site.workers, request, target, access, page)
 
     # Other clients get errors as JSON, and no redirect.
     _require_reader(request, target, access, page)
     try:
-        return await _serve_view(workers, request, target, page)
+        return await _serve_view(site.workers, request, target, page)
     except NotFound as error:
         raise Rejection(404, "not_found", str(error)) from error
+
+
+def _is_browser(request: web.BaseRequest) -> bool:
+    return "text/html" in request.headers.get("Accept", "")
 
 
 async def _serve_browser(
@@ -115,9 +142,9 @@ async def _serve_browser(
     if not request.path.startswith(ROOT) or "key" in request.query:
         response = _redirect(plain_address)
         offered = request.query.get("key") or target.pairs.get("key")
-        key = access.key_for(offered) if offered else None
-        if key and key.read:
-            _start_session(response, request, access, key)
+        found = access.typed_on_page(offered or "")
+        if found and found.key.read:
+            start_session(response, request, found)
         return response
 
     try:
@@ -127,20 +154,17 @@ async def _serve_browser(
             raise
         problem = rejection.message if rejection.status == 403 else ""
         return await _sign_in_form(page, rejection.status, plain_address, problem)
-    if page.view in ("sign-in", "sign-out"):
+    if page.view in ("sign-in", "sign-out", "top-up"):
         return _redirect(ROOT)
 
     try:
         return await _serve_view(workers, request, target, page)
     except NotFound as error:
-        return await _error_page(page, 404, "Not found", str(error), error.suggestions)
+        return await _message_page(page, 404, "Not found", str(error), error.suggestions)
     except LedgerError:
-        message = (
-            "lanemeter cannot read its ledger just now. Its log says why. Reload to try again."
-        )
-        return await _error_page(page, 503, "The ledger does not answer", message)
+        raise
     except UserError as error:
-        return await _error_page(page, 400, "That cannot be shown", str(error))
+        return await _message_page(page, 400, "That cannot be shown", str(error))
 
 
 async def _serve_view(
@@ -178,16 +202,16 @@ def _in_chunks(chunks: list[bytes], headers: Mapping[str, str]) -> web.Response:
     return web.Response(body=body(), headers={**headers, "Content-Length": str(length)})
 
 
-async def _error_page(
+async def _message_page(
     page: PageRequest,
     status: int,
     heading: str,
     message: str,
     suggestions: Mapping[str, str] | None = None,
+    back: str | None = None,
 ) -> web.Response:
-    return await _rendered(
-        "problem.html", page, status, heading=heading, message=message, suggestions=suggestions
-    )
+    values = {"heading": heading, "message": message, "suggestions": suggestions, "back": back}
+    return await _rendered("message.html", page, status, **values)
 
 
 async def _rendered(
@@ -271,7 +295,7 @@ def _parse_top(text: str | None) -> int | None:
     return int(text)
 
 
-# Signing in
+# The forms that are posted
 
 
 def _require_reader(
@@ -284,14 +308,15 @@ def _require_reader(
 async def _sign_in(request: web.BaseRequest, access: Access, page: PageRequest) -> web.Response:
     form = await _read_form(request)
     then = _own_address(form.get("then", ""))
-    key = access.key_for(form.get("key", ""))
-    if key is None:
-        return await _sign_in_form(page, 401, then, "That is not one of this proxy's access keys.")
-    if not key.read:
+    found = access.typed_on_page(form.get("key", ""))
+    if found is None:
+        expected = "this proxy's token" if access.token else "one of this proxy's access keys"
+        return await _sign_in_form(page, 401, then, f"That is not {expected}.")
+    if not found.key.read:
         problem = "That key may spend, but it has no read = true."
         return await _sign_in_form(page, 403, then, problem)
     response = _redirect(then)
-    _start_session(response, request, access, key)
+    start_session(response, request, found)
     return response
 
 
@@ -299,10 +324,27 @@ async def _sign_in_form(page: PageRequest, status: int, then: str, problem: str)
     """Return the form, which leads to the address `then`."""
     page = replace(page, may_read=False)
     response = await _rendered(
-        "sign_in.html", page, status, then=then, problem=problem, days=_SESSION_DAYS
+        "sign_in.html", page, status, then=then, problem=problem, days=SESSION_DAYS
     )
     response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+async def _top_up(
+    site: Site, request: web.BaseRequest, access: Access, page: PageRequest
+) -> web.Response:
+    """Answer with a page that says what was done. The script shows its message in place."""
+    form = await _read_form(request)
+    back = _own_address(form.get("then", ""))
+    try:
+        done = await top_up(form, access, site.ledger, site.budgets)
+    except Rejection as rejection:
+        return await _message_page(page, rejection.status, "Top-up", rejection.message, back=back)
+    except LedgerError:
+        raise
+    except UserError as error:
+        return await _message_page(page, 400, "Top-up", f"Nothing was added: {error}.", back=back)
+    return await _message_page(page, 200, "Top-up", done, back=back)
 
 
 def _own_address(text: str) -> str:
@@ -313,54 +355,13 @@ def _own_address(text: str) -> str:
 
 
 async def _read_form(request: web.BaseRequest) -> dict[str, str]:
-    """Read the sign-in form, within limits of size and time, since anyone may post it."""
+    """Read a form, within limits of size and time, since anyone may post it."""
     size = request.content_length
     if size is None or size > _MAX_FORM_BYTES:
-        raise UserError(
-            f"the sign-in form must state its length, of at most {_MAX_FORM_BYTES:,} bytes"
-        )
+        raise UserError(f"a form must state its length, of at most {_MAX_FORM_BYTES:,} bytes")
     try:
         async with asyncio.timeout(_FORM_SECONDS):
             body = await request.read()
     except (TimeoutError, ConnectionError):
-        raise UserError("the sign-in form did not arrive whole") from None
+        raise UserError("the form did not arrive whole") from None
     return dict(parse_qsl(body.decode(errors="replace")))
-
-
-def _start_session(
-    response: web.Response, request: web.BaseRequest, access: Access, key: Key
-) -> None:
-    expiry = str(now_us() // SECOND_US + _SESSION_SECONDS)
-    response.set_cookie(
-        COOKIE,
-        _session_value(access, key, expiry),
-        max_age=_SESSION_SECONDS,
-        path=ROOT,
-        httponly=True,
-        samesite="Lax",  # so that a link from a chat or a CI log opens signed in
-        secure=_came_over_tls(request),
-    )
-
-
-def _is_signed_in(request: web.BaseRequest, access: Access) -> bool:
-    cookie = request.cookies.get(COOKIE, "")
-    if not cookie.isascii():
-        return False
-    expiry = cookie.partition(".")[0]
-    expected = (_session_value(access, key, expiry) for key in access.keys if key.read)
-    is_ours = any(hmac.compare_digest(cookie, value) for value in expected)
-    return is_ours and int(expiry) > now_us() // SECOND_US
-
-
-def _session_value(access: Access, key: Key, expiry: str) -> str:
-    signature = access.sign(key, f"{COOKIE} {expiry}".encode())
-    return f"{expiry}.{signature.hex()}"
-
-
-def _came_over_tls(request: web.BaseRequest) -> bool:
-    # The proxy itself speaks plain HTTP, so only the browser or a server in front can tell.
-    headers = request.headers
-    return (
-        headers.get("Origin", "").startswith("https:")
-        or headers.get("X-Forwarded-Proto") == "https"
-    )

@@ -2,7 +2,7 @@
 
 from lanemeter.calls import lane_order
 from lanemeter.ledger.ledger import now_us
-from lanemeter.reports.budgets import shared_statuses
+from lanemeter.reports.budgets import read_top_ups, shared_statuses
 from lanemeter.reports.context import Context
 from lanemeter.reports.runs import newest_runs, unnamed_run
 from lanemeter.web.notices import pause_notices
@@ -20,6 +20,7 @@ def draw_runs(context: Context, request: PageRequest) -> str:
     budgets = [
         each for each in context.ledger.budgets(context.config.budget_rules()) if not each.run
     ]
+    statuses = shared_statuses(context.ledger, budgets, as_of_us)
     badges = {
         run.name: run_badge(
             run.total,
@@ -35,8 +36,9 @@ def draw_runs(context: Context, request: PageRequest) -> str:
         as_of_us=as_of_us,
         colours=LaneColours(context.config.lane_names),
         configured_lanes=context.config.lane_names,
-        notices=pause_notices(pauses),
-        budgets=shared_statuses(context.ledger, budgets, as_of_us),
+        notices=pause_notices(context.ledger, pauses),
+        budgets=statuses,
+        top_ups=read_top_ups(context.ledger, statuses),
         runs=Page(runs, page_number, has_more=len(found) > PAGE_SIZE),
         unnamed=None if find else unnamed_run(context.ledger),
         badges=badges,

@@ -11,8 +11,9 @@ from lanemeter.calls import SECOND_US, STANDARD_LANES, lane_order
 from lanemeter.cases import ENDINGS
 from lanemeter.errors import UserError
 from lanemeter.ledger.ledger import now_us
+from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.selection import Selection
-from lanemeter.reports.budgets import read_statuses
+from lanemeter.reports.budgets import read_statuses, read_top_ups
 from lanemeter.reports.cases import Case
 from lanemeter.reports.context import Context
 from lanemeter.reports.formatting import show_arm, show_selection
@@ -156,7 +157,7 @@ def draw_summary(
     counts = [f"{endings[ending]:,} {ENDING_BADGES[ending].label}" for ending in listed]
     if receipt and (expected := receipt.record["expected_cases"]):
         counts.append(f"{expected:,} expected")
-    problems = _notices(overview, receipt, unpriced_calls, budgets, context.ledger.name)
+    problems = _notices(overview, receipt, unpriced_calls, budgets, context.ledger)
     headings = [notice.heading for notice in problems]
     colours = LaneColours(context.config.lane_names)
     return render(
@@ -167,6 +168,7 @@ def draw_summary(
         overview=overview,
         receipt=receipt,
         budgets=budgets,
+        top_ups=read_top_ups(context.ledger, budgets),
         pricing=repricing.note if repricing else "",
         heading=receipt.run if receipt else "Totals",
         filters=show_selection(selection),
@@ -218,16 +220,17 @@ def _notices(
     receipt: Receipt | None,
     unpriced_calls: UnpricedCalls,
     budgets: Sequence[BudgetStatus],
-    ledger_name: str,
+    ledger: LedgerReader,
 ) -> list[notices.Notice]:
     remaining = receipt.remaining if receipt else remaining_of(overview)
     common = [
-        *notices.stop_notices(overview, unpriced_calls, budgets, remaining, ledger_name),
+        *notices.stop_notices(overview, unpriced_calls, budgets, remaining, ledger.name),
         *notices.cost_notices(overview, unpriced_calls),
     ]
     if receipt is None:
         return [*common, *map(notices.Notice, bypassed_total_notes(overview.totals.total))]
-    return [*notices.pause_notices(receipt.pauses), *common, *notices.receipt_notices(receipt)]
+    pauses = notices.pause_notices(ledger, receipt.pauses)
+    return [*pauses, *common, *notices.receipt_notices(receipt)]
 
 
 def _remarks(overview: Overview, receipt: Receipt | None) -> list[str]:

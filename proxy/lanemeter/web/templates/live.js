@@ -3,6 +3,8 @@
 "use strict";
 
 const SLOW_SECONDS = 10;
+const RESUME_SECONDS = 2; // by when a proxy has usually told the ledger that its pause is over
+const outcome = document.getElementById("outcome");
 const warning = document.getElementById("stale");
 let timer;
 let isFetching = false;
@@ -97,5 +99,34 @@ function schedule(tookMs) {
   timer = setTimeout(refresh, Math.max(usualMs, Math.min(5 * tookMs, 30_000)));
 }
 
+// Sends a top-up without leaving the view, which goes on to show the run resume.
+async function topUp(form) {
+  const button = form.querySelector("button");
+  button.disabled = true;
+  outcome.textContent = "";
+  let isDone = false;
+  try {
+    const reply = await fetch(form.action, {
+      method: "POST",
+      headers: { Accept: "text/html" },
+      body: new URLSearchParams(new FormData(form)),
+    });
+    const page = new DOMParser().parseFromString(await reply.text(), "text/html");
+    outcome.textContent = page.getElementById("message").textContent;
+    isDone = reply.ok;
+  } catch {
+    outcome.textContent = "The proxy did not answer. Try again: a top-up is never made twice.";
+  }
+  outcome.className = isDone ? "good" : "bad";
+  if (isDone) form.elements.key.value = "";
+  button.disabled = false;
+  setTimeout(refresh, 1000 * RESUME_SECONDS);
+}
+
+document.addEventListener("submit", (event) => {
+  if (!event.target.matches(".top-up")) return;
+  event.preventDefault();
+  topUp(event.target);
+});
 document.addEventListener("visibilitychange", refresh);
 schedule(0);
