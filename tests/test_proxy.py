@@ -32,6 +32,10 @@ async def test_start_up_prints_each_lanes_base_url_and_the_budgets(site):
     banner = (await process.stdout.readuntil(b"Report:")).decode()
     assert all(f"{site.url}/lane/{lane}/v1" in banner for lane in ("agent", "judge", "synthetic_user", "summarizer"))
     assert "cli:judge-per-day: $20.00 per day, judge" in banner
+    await process.stdout.readuntil(b"Token for top-ups there: ")
+    token = (await process.stdout.readline()).decode()
+    reply = await site.send("POST", "/lanemeter/top-up", data={"key": token})
+    assert reply.status == 409  # it is let in, and nothing is paused
 
 
 @pytest.mark.parametrize(

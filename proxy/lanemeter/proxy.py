@@ -213,6 +213,7 @@ def _access(
         allowed_hosts=config.allowed_hosts,
         key_required=bool(config.keys or sandboxes),  # some sandboxes can reach loopback
         run_key=secrets.token_hex(24) if run else None,
+        token=None if config.keys else secrets.token_hex(16),
     )
 
 

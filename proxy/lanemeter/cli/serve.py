@@ -19,7 +19,7 @@ from lanemeter.cli.options import (
 from lanemeter.config.loading import load_config
 from lanemeter.config.settings import Config
 from lanemeter.money import show_amount
-from lanemeter.proxy import running_proxy
+from lanemeter.proxy import RunningProxy, running_proxy
 from lanemeter.server.process import run_loop, run_until_first
 
 app = typer.Typer()
@@ -73,7 +73,7 @@ async def _serve(config: Config, host: str, port: int, allow_anonymous: bool) ->
     async with running_proxy(
         config, host=host, port=port, allow_anonymous=allow_anonymous
     ) as proxy:
-        print(_banner(proxy.url, config.lane_names, proxy.budgets, proxy.ledger.name), flush=True)
+        print(_banner(proxy, config.lane_names), flush=True)
         await run_until_first(signals.get(), proxy.failed.wait())
         if in_flight := proxy.state.in_flight.total():
             log.info(
@@ -85,7 +85,8 @@ async def _serve(config: Config, host: str, port: int, allow_anonymous: bool) ->
     return 1 if proxy.failed.is_set() else 0
 
 
-def _banner(url: str, lanes: Sequence[str], budgets: Sequence[Budget], ledger_name: str) -> str:
+def _banner(proxy: RunningProxy, lanes: Sequence[str]) -> str:
+    url = proxy.url
     width = max(map(len, lanes))
     lines = [
         f"lanemeter is listening on {url}",
@@ -93,12 +94,14 @@ def _banner(url: str, lanes: Sequence[str], budgets: Sequence[Budget], ledger_na
         "Base URLs (leave out /v1 for the Anthropic and Gemini SDKs):",
         *(f"  {lane:<{width}}  {url}/lane/{lane}/v1" for lane in lanes),
         "",
-        "Budgets:" if budgets else "No budgets: calls are metered, and none is refused.",
-        *map(_budget_line, budgets),
+        "Budgets:" if proxy.budgets else "No budgets: calls are metered, and none is refused.",
+        *map(_budget_line, proxy.budgets),
         "",
-        f"Ledger: {ledger_name}",
+        f"Ledger: {proxy.ledger.name}",
         f"Report: {url}/lanemeter/",
     ]
+    if proxy.access.token:
+        lines.append(f"Token for top-ups there: {proxy.access.token}")
     return "\n".join(lines)
 
 

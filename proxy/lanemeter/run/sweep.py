@@ -35,6 +35,7 @@ from lanemeter.run.invocation import Invocation, resume_command
 from lanemeter.server.access import Sandboxes, key_variable
 from lanemeter.server.process import run_until_first
 from lanemeter.text import plural
+from lanemeter.web.rendering import address
 
 _QUIET_WAIT_SECONDS = 1
 _OWN_FAILURE_STATUS = 2
@@ -117,6 +118,9 @@ class Sweep:
         if proxy.gate.is_bound:
             budgets += " of its own"
         _say(f"lanemeter: run {self.name}, at {proxy.url}, with {budgets}")
+        page = f"lanemeter: its page is {proxy.url}{address(run=self.name)}"
+        token = proxy.access.token
+        _say(f"{page}, and the token for top-ups there is {token}" if token else page)
         if proxy.sandbox_url:
             _say(f"lanemeter: sandboxes call {proxy.sandbox_url}, with a key for each lane")
 
@@ -138,6 +142,9 @@ class Sweep:
         environment = {**os.environ, "LANEMETER_URL": url, "LANEMETER_RUN": self.name}
         if self._may_stop_early:
             environment[STOP_EARLY_VARIABLE] = "1"
+        for key in config.keys:
+            if key.top_up:  # the command must not be able to raise its own cap
+                environment.pop(key.key_env, None)
         environment |= self.base_urls.variables(config, url, for_all=not self.catches)
         for lane in config.lane_names:
             environment[f"LANEMETER_{lane.upper()}_URL"] = placeholders[lane]
