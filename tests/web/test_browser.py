@@ -1,7 +1,9 @@
 """Clicks through the views in Chromium, and holds their figures against the commands'."""
 
+import asyncio
 import json
 import re
+import sys
 from decimal import Decimal
 
 import pytest
@@ -14,12 +16,13 @@ from lanemeter.money import show_usd, to_nanousd
 from lanemeter.reports.formatting import show_score
 from lanemeter.web import rendering
 from reports.calls import row, unmeasured
-from rig import budget, needs_program, table, unused_port
+from rig import LANEMETER, budget, eventually, needs_program, table, unused_port
 from web.sweeps import ARMS, WEEK, Sweep, write_sweeps
 
 pytestmark = [pytest.mark.slow, pytest.mark.isolated]
 
 READER = "reader-" + "r" * 24
+ON_CALL = "on-call-" + "c" * 24
 LONG_NAME = '"><img src=x>' + "w" * 200
 VIEWS = (
     "",
@@ -32,6 +35,8 @@ VIEWS = (
     "compare?a=which-model&b=which-model&score=polite",
     "compare?a=which-model%09openai/gpt-5-mini&b=which-model%09anthropic/claude-opus-4-5",
     "totals",
+    "totals?by=tag:prompt",
+    "totals?since=soon",
     "?run=sonet",
 )
 PATIENCE_MS = 60_000
@@ -227,6 +232,74 @@ async def test_figures_update_in_place_say_when_stale_and_survive_a_restart(site
     await expect(page.get_by_role("status")).to_be_empty()
 
 
+# Makes a call for each of four cases, and then waits, so that its run's page is still there.
+SWEEP = """if True:
+    import os, sys, urllib.request
+    for case in "abcd":
+        url = f"{os.environ['LANEMETER_URL']}/lane/agent/case/{case}/v1/chat/completions"
+        urllib.request.urlopen(url, b'{"model": "m", "max_tokens": 100, "messages": []}')
+    sys.stdin.read()
+"""
+
+
+async def start_paused_run(site):
+    """Return the process, and the address of its page and the token, as it prints them."""
+    words = ("run", "--name", "my run", "--pause", "--budget", "all=0.2", "--no-adapters")
+    pipe = asyncio.subprocess.PIPE
+    run = await site.start(LANEMETER, *words, "--", sys.executable, "-c", SWEEP, stdin=pipe, stderr=pipe)
+    printed = (await run.stderr.readuntil(b"Paused")).decode()
+    return run, re.search(r"its page is (\S+),", printed)[1], re.search(r"top-ups there is (\w+)", printed)[1]
+
+
+async def test_a_paused_run_is_topped_up_on_its_own_page_and_goes_on(site, page):
+    run, address, token = await start_paused_run(site)
+    sent = []
+    page.on("request", lambda request: sent.append(f"{request.url} {request.headers}"))
+    await page.goto(address)
+    await expect(page.locator(".notice")).to_contain_text("The budget has run out: $0.20 spent of $0.20.")
+    await page.get_by_label("Dollars to add").fill("$1,5")
+    for secret, outcome in (("a guess", "That is not the token"), (token, "expected dollars")):
+        await page.get_by_label("The token").fill(secret)
+        await page.get_by_role("button", name="Top up").click()
+        await expect(page.locator("#outcome")).to_contain_text(outcome)
+    await expect(tile(page, "Total")).to_have_text("$0.20")
+
+    await page.get_by_label("Dollars to add").fill(" $1.50")
+    await page.get_by_role("button", name="Top up").dblclick()
+    await expect(page.locator("#outcome")).to_contain_text("$1.50")
+    await expect(tile(page, "Total")).to_have_text("$0.40")
+    await expect(page.locator(".title .pill")).to_have_text("running")
+    await expect(page.locator("#top-ups li")).to_have_text([re.compile(r"\$1.50 added to cli:all-per-run .* by token")])
+    assert token not in f"{sent} {await page.context.storage_state()} {await page.content()}"
+    await run.communicate()
+    assert run.returncode == 0
+
+
+async def test_a_serve_tops_up_a_run_without_scripts_and_only_for_a_key_with_the_right(site, page, monkeypatch):
+    run, _, token = await start_paused_run(site)
+    monkeypatch.setenv("READER", READER)
+    monkeypatch.setenv("ON_CALL", ON_CALL)
+    await site.serve(
+        table("[[keys]]", name="reader", key_env="READER", read=True),
+        table("[[keys]]", name="on-call", key_env="ON_CALL", read=True, top_up=True),
+    )
+    await eventually(site.proxy.ledger.reader.pauses)
+    tab = await page.context.browser.new_page(java_script_enabled=False)
+    await tab.goto(f"{site.url}/lanemeter/?run=my+run&key={READER}")
+    refusal = "needs an access key with top_up = true"
+    for secret, outcome in ((READER, refusal), (token, refusal), (ON_CALL, "Added $0.20 to cli:all-per-run (my run)")):
+        assert len(site.stand_in.seen) == 2
+        await tab.get_by_label("An access key").fill(secret)
+        await tab.get_by_role("button", name="Top up").click()
+        await expect(tab.locator("#message")).to_contain_text(outcome)
+        await tab.get_by_role("link", name="Go back").click()
+    await run.communicate()
+    await tab.reload()
+    await expect(tile(tab, "Total")).to_have_text("$0.40")
+    await expect(tab.locator("#top-ups")).to_contain_text("by key on-call")
+    await expect(tab.locator(".title .pill")).to_have_text("ended")
+
+
 async def test_every_view_fits_wide_and_narrow_and_fetches_nothing_else(site, page):
     await serve_week(site, sweeps=[*WEEK, *ARMS, Sweep(LONG_NAME, "gpt-5", 0.5, hours_ago=1, cases=3)])
     await site.proxy.ledger.record([row(usd="1234.5", run="costly"), unmeasured(run="costly")])
@@ -237,7 +310,7 @@ async def test_every_view_fits_wide_and_narrow_and_fetches_nothing_else(site, pa
     page.on("request", lambda request: fetched.add(request.url))
     for address in addresses:
         await page.goto(address)
-        for width, scheme in ((1280, "light"), (360, "dark")):
+        for width, scheme in zip((1280, 1100, 844, 781, 744, 360), ("light", "dark") * 3, strict=True):
             await page.set_viewport_size({"width": width, "height": 800})
             await page.emulate_media(color_scheme=scheme)
             overflow = "boxes => Math.max(...boxes.map(box => box.scrollWidth - box.clientWidth))"

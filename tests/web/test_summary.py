@@ -26,7 +26,7 @@ async def test_a_saved_report_is_the_served_view_with_nothing_to_run_follow_or_f
     for flags, address in ((["--run", "r"], "/lanemeter/?run=r"), ([], "/lanemeter/totals")):
         report, served = await saved(site, *flags), await visit(site, address)
         assert report.tags.isdisjoint({"script", "a", "form", "img", "iframe"})
-        for part in ("tiles", "budgets", "per-case", "models"):
+        for part in ("tiles", "budgets", "per-case", "group-table"):
             assert report.parts[part] == served.parts[part]
         for words in (
             "Total ≥ $8.00",
@@ -37,6 +37,18 @@ async def test_a_saved_report_is_the_served_view_with_nothing_to_run_follow_or_f
             "max ≥ $3.00",
         ):
             assert words in report.text
+
+
+async def test_a_saved_report_lists_every_stopped_case_however_cheap(site):
+    await site.serve()
+    await record(site, *(row(usd="1", run="r", case=f"whole-{number}") for number in range(25)))
+    for number in range(12):
+        await record(site, row(run="r", case=f"cut-{number}"), refused(run="r", case=f"cut-{number}"))
+    await record(site, refused(run="r", case="last"))
+    with open_context(load_config(site.config)) as context:
+        listed = Shown(summary.saved_report(context, Selection(run="r"), None)).parts["cases"]
+    assert (listed.count("whole-"), listed.count("cut-")) == (20, 12)
+    assert "last never started" in listed and "33 of 38 cases" in listed
 
 
 async def test_a_saved_report_says_when_it_is_repriced_or_empty(site):

@@ -8,7 +8,7 @@ from yarl import URL
 from lanemeter.calls import Usage
 from lanemeter.cases import CaseReport
 from lanemeter.web.routes import VIEWS
-from reports.calls import on_plan, refused, row, unmeasured
+from reports.calls import failed, on_plan, refused, row, unmeasured
 from rig import PRICE, answer, budget, eventually, prompt
 from web.markup import BROWSER, NAMES, address, record, visit
 
@@ -33,8 +33,8 @@ async def test_runs_are_newest_first_with_state_score_lanes_and_cost(site):
     await site.call(run="new")
     rows = (await visit(site, "/lanemeter/")).parts["runs"]
     assert re.search(
-        r"new running .* \$0.10 - \$0.10 cut 1 refused 2026-03-16 09:00 - - refused - refused "
-        r"old ended 2026-03-15 12:00 0.5 ≥ \$1.50 ≥ \$1.00 \$0.50 ≥ \$1.50$",
+        r"new .* running .* \$0.10 - \$0.10 cut 2026-03-16 09:00 1 refused 2026-03-16 09:00 - - refused - refused "
+        r"old 2026-03-15 12:00 ended 2026-03-15 12:00 0.5 ≥ \$1.50 ≥ \$1.00 \$0.50 ≥ \$1.50 agent judge$",
         rows,
     )
     assert "new" not in (await visit(site, address(find="OL"))).parts["runs"]
@@ -100,7 +100,7 @@ async def test_a_pause_is_shown_with_the_command_that_resumes_it(site):
     await site.call(run="r", case="a")
     paused = asyncio.create_task(site.call(run="r", case="b"))
     await eventually(site.proxy.ledger.reader.pauses)
-    assert "r paused" in (await visit(site, "/lanemeter/")).parts["runs"]
+    assert " paused " in (await visit(site, "/lanemeter/")).parts["runs"]
     page = await visit(site, address(run="r"))
     assert "The budget has run out: $0.10 spent of $0.10." in page.text
     command = re.search(r"Paused by budget cap in run r, .* lanemeter (budget add .*?) Budgets", page.text)[1]
@@ -163,6 +163,51 @@ async def test_long_lists_are_paged_and_lose_nothing(site, label, start):
     costs = [set(re.findall(r"\$\d+", page.parts[part])) for page in pages]
     assert (list(map(len, costs)), len(set().union(*costs))) == ([20, 20, 5], 45)
     await visit(site, address(**start, page=999))
+
+
+async def test_lists_sort_numbers_by_size_find_in_any_case_and_hide_no_run(site):
+    await site.serve()
+    await record(site, *(row(run="ÉTÉ", case=case) for case in ("case-10", "case-2#10", "case-2#2", "Éclair")))
+    await record(site, failed(run="all-failed"), refused(run="all-refused"))
+    await record(site, *(row(usd=usd, run="ÉTÉ", case="case-1") for usd in ("2", None, "3", "0")))
+    listed = (await visit(site, address(run="ÉTÉ", sort="name"))).parts["cases"]
+    assert re.findall(r"case-\S+", listed) == ["case-1", "case-2#2", "case-2#10", "case-10"]
+    assert "case-" not in (found := await visit(site, address(run="ÉTÉ", find="éCL"))).parts["cases"]
+    assert "Éclair" in found.parts["cases"] and "ÉTÉ" in (await visit(site, address(find="été"))).links
+    assert {"all-failed", "all-refused"} < (await visit(site, address())).links.keys()
+
+    case = await visit(site, address(run="ÉTÉ", case="case-1"))
+    by_cost = await visit(site, case.links["Cost"].partition("#")[0])
+    assert re.findall(r"\$\S+|unknown", by_cost.parts["calls"]) == ["$3.00", "$2.00", "unknown", "$0.00"]
+
+
+async def test_totals_are_grouped_as_the_report_groups_them(site):
+    await site.serve()
+    await record(site, row(usd="1", key_name="ann", tags={"team": "t10"}), row("judge", "2", key_name="ann", model="j"))
+    await record(site, row(usd=None, key_name="bo", tags={"team": "t2"}), row(usd="4", tags={"team": "t2"}))
+    assert {"key", "model", "tag:team"} < set((await visit(site, address("totals"))).values_of("option", "value"))
+    tables = {
+        "key": r"ann 2 several lanes \$3.00 bo 1 1,000 .* unknown \(none\) .* \$4.00",
+        "tag:team": r"t2 2 2,000 .* ≥ \$4.00 t10 .* \$1.00 \(none\) .* \$2.00",
+        "model": r"j 1 .* \$2.00 m 3 .* ≥ \$5.00",
+        "key, lane": r"ann agent .* \$1.00 ann judge .* \$2.00 bo agent .*",
+    }
+    for by, rows in tables.items():
+        assert re.search(f"Cost {rows}$", (await visit(site, address("totals", by=by))).parts["group-table"]), by
+    narrowed = await visit(site, address("totals", by="key", lane="judge"))
+    assert re.search(r"Cost ann 1 [^$]* \$2.00$", narrowed.parts["group-table"])
+
+
+async def test_a_bad_filter_keeps_the_form_with_what_was_typed(site):
+    await site.serve()
+    for view, query, status in (
+        ("totals", {"since": "soon", "lane": "judge", "by": "key"}, 400),
+        ("totals", {"run": "absent", "until": "1h"}, 404),
+        ("", {"run": "r", "by": "colour"}, 400),
+        ("scores", {"lane": "nobody", "find": "x"}, 400),
+    ):
+        page = await visit(site, address(view, **query), status)
+        assert {attrs["name"]: attrs["value"] for _, attrs in page.elements if attrs.get("value")} == query
 
 
 async def test_a_case_shows_its_calls_its_growing_input_and_why_it_was_expensive(site):
@@ -346,6 +391,14 @@ async def test_each_case_that_its_own_budget_stopped_gets_a_command(site):
         await site.call(run="r", case=case)
     page = await visit(site, address(run="r"))
     assert re.findall(r"--case (\w+)", page.text) == ["a", "b"]
+
+
+async def test_totals_give_no_advice_from_another_runs_balance(site):
+    await site.serve(budget(per="run", usd=1))
+    await record(site, row(usd="1", run="old", case="a"), refused(run="old", case="b", budget="cap"))
+    await site.call(run="new")
+    page = await visit(site, address("totals"))
+    assert "Stopped: b" in page.text and "has enough now" not in page.text and "budget add" not in page.text
 
 
 async def test_a_lane_of_unknown_cost_is_not_blank_in_where_the_money_went(site):

@@ -396,12 +396,10 @@ class LedgerReader(CallReader):
     ) -> dict[Bucket, LaneBalances]:
         """Return one page of the named runs, the most recently active first. No call is read."""
         sql = f"""
-            SELECT bucket FROM balances
-            WHERE {IS_RUN} AND bucket <> 'run:'
-                AND lower(substr(bucket, 5))
-                    LIKE lower($1 {self._database.dialect.bytewise}) ESCAPE '!'
-            GROUP BY bucket ORDER BY MAX(last_us) DESC, bucket LIMIT $2 OFFSET $3
+            SELECT bucket FROM balances WHERE {IS_RUN} AND bucket <> 'run:'
+            GROUP BY bucket ORDER BY MAX(last_us) DESC, bucket
         """
-        literal = search.replace("!", "!!").replace("%", "!%").replace("_", "!_")
-        found = self._database.fetch(sql, f"%{literal}%", limit, offset)
-        return self.balances.of([to_bucket(name) for (name,) in found])
+        runs = (to_bucket(name) for (name,) in self._database.fetch(sql))
+        # The databases ignore case only in ASCII.
+        found = [each for each in runs if search.casefold() in (each.run or "").casefold()]
+        return self.balances.of(found[offset : offset + limit])

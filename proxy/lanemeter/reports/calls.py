@@ -1,5 +1,6 @@
 """`lanemeter calls`: the ledger's rows, oldest first, printed as they are read."""
 
+import heapq
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from decimal import Decimal
@@ -28,7 +29,9 @@ from lanemeter.reports.options import (
     Option,
     RunFilter,
     SinceFilter,
+    TopOption,
     UntilFilter,
+    check_top,
 )
 from lanemeter.text import printable
 from lanemeter_client.names import sample_and_trial
@@ -92,8 +95,18 @@ class CallRecord(TypedDict):
     trial: int | None
 
 
-def list_calls(context: Context, selection: Selection) -> Iterator[CallRecord]:
-    return map(_call_record, context.ledger.calls(selection))
+def list_calls(
+    context: Context, selection: Selection, top: int | None = None
+) -> Iterator[CallRecord]:
+    """Return the calls, oldest first, or only the `top` most expensive, in that order."""
+    check_top(top)
+    calls = context.ledger.calls(selection)
+    return map(_call_record, calls if top is None else heapq.nlargest(top, calls, key=cost_order))
+
+
+def cost_order(call: Call) -> tuple[int, bool]:
+    """Return a sort key by known cost. A call of unknown cost ranks above one that cost nothing."""
+    return call.cost_nanousd or 0, call.cost_nanousd is None
 
 
 def command(
@@ -106,10 +119,11 @@ def command(
     lane: LaneFilter = None,
     since: SinceFilter = None,
     until: UntilFilter = None,
+    top: TopOption = None,
 ) -> None:
-    """List calls, oldest first."""
+    """List calls, oldest first. With --top, the most expensive come first."""
     selection = select(context, run=run, case=case, lane=lane, since=since, until=until)
-    calls = list_calls(context, selection)
+    calls = list_calls(context, selection, top)
     if form == "jsonl":
         for call in calls:
             terminal.print_json_line(call)
@@ -182,12 +196,12 @@ def _print_table(calls: Iterator[CallRecord]) -> None:
     width = terminal.table_width()
     model_width = max(8, min(32, width - _FIXED_WIDTH))
     ids_width = min(60, width - _FIXED_WIDTH - model_width - 1)
-    header = ("Started (UTC)", "Lane", "Model", "Run / case", "Input", "Output", "Cost")
+    header = ("Started (UTC)", "Lane", "Model", "Run", "case", "Input", "Output", "Cost")
     lines = chain([header], map(_cells, chain([first], calls)))
-    for started, lane, model, ids, inputs, outputs, cost in lines:
+    for started, lane, model, run, case, inputs, outputs, cost in lines:
         names = [_fit(lane, 14), _fit(model, model_width)]
         if ids_width >= 10:
-            names.append(_fit(ids, ids_width))
+            names.append(_fit_ids(run, case, ids_width))
         print(f"{started:<14} {' '.join(names)} {inputs:>9} {outputs:>7} {cost:>12}")
 
 
@@ -196,18 +210,29 @@ def _cells(call: CallRecord) -> tuple[str, ...]:
         f"{datetime.fromisoformat(call['started_at']):%m-%d %H:%M:%S}",
         call["lane"],
         call["model"] or "-",
-        f"{call['run'] or '-'} / {call['case'] or '-'}",
+        call["run"] or "-",
+        call["case"] or "-",
         *_usage(call),
         _cost(call),
     )
 
 
 def _fit(name: str, width: int) -> str:
+    """Pad a name, or cut out its middle, since long names often differ only at their ends."""
     name = printable(name)
     room = width - cell_len(name)
     if room >= 0 or not terminal.is_sized():  # a script needs the whole name
         return name + " " * room
-    return set_cell_size(name, width - 1) + "…"
+    start = set_cell_size(name, (width - 1) // 2)
+    end = set_cell_size(name[::-1], width // 2)[::-1]
+    return f"{start}…{end}"
+
+
+def _fit_ids(run: str, case: str, width: int) -> str:
+    """Fit "run / case", so that each keeps its end."""
+    room = width - len(" / ")
+    run = _fit(run, max(room // 2, room - cell_len(printable(case)))).rstrip()
+    return f"{run} / {_fit(case, room - cell_len(run))}"
 
 
 def _usage(call: CallRecord) -> tuple[str, str]:

@@ -60,6 +60,7 @@ from lanemeter.reports.options import (
 from lanemeter.reports.scores import is_solved
 from lanemeter.reports.tally import TOKEN_FIELDS, Figure, Tally, lanes_of, total_of
 from lanemeter.reports.totals import BUDGET_EXCEEDED
+from lanemeter.text import natural_order
 from lanemeter_client.names import sample_and_trial
 
 HARNESS_ERROR = "harness_error"
@@ -288,7 +289,8 @@ class Cases:
     @property
     def arms(self) -> list[str]:
         """The arms of the cases, with "" for those that have none."""
-        return sorted({arm for _, _, arm in self.by_key} | {case.arm for case in self.uncalled})
+        arms = {arm for _, _, arm in self.by_key} | {case.arm for case in self.uncalled}
+        return sorted(arms, key=natural_order)
 
     @property
     def without_case(self) -> dict[str, Tally]:
@@ -425,7 +427,7 @@ class Cases:
         names = self.arms or sorted(self._without_case)
         if len(names) == 1 and self._without_case.keys() <= {"", *names}:
             return {names[0]: self}
-        arms = {name: Cases() for name in sorted({*names, *self._without_case})}
+        arms = {name: Cases() for name in sorted({*names, *self._without_case}, key=natural_order)}
         for key, case in self.by_key.items():
             arms[case.arm].by_key[key] = case
         for case in self.uncalled:

@@ -50,7 +50,7 @@ from lanemeter.reports.options import (
 )
 from lanemeter.reports.repricing import Repricing, set_up_repricing
 from lanemeter.reports.tally import Tally, total_of
-from lanemeter.text import plural, some_of
+from lanemeter.text import natural_order, plural, some_of
 
 GROUPINGS = ("lane", "model", "provider", "run", "case", "key", "day")
 SORTS = ("name", "cost")
@@ -251,8 +251,7 @@ def report(
     if sort == "name" and top is not None:
         raise UserError("top keeps the most expensive groups, so it cannot go with sorting by name")
 
-    groupings = map(_parse_grouping, by.split(",") if isinstance(by, str) else by)
-    totals = GroupedTotals(tuple(dict.fromkeys(groupings)))
+    totals = GroupedTotals(parse_groupings(by))
     if repricing:
         for call in context.ledger.calls(selection):
             totals.add(repricing.of(call))
@@ -345,6 +344,12 @@ def _repricing(
 # Grouping
 
 
+def parse_groupings(by: str | Iterable[str]) -> tuple[str, ...]:
+    """Read what to group by: a list, or its items with commas between them."""
+    groupings = map(_parse_grouping, by.split(",") if isinstance(by, str) else by)
+    return tuple(dict.fromkeys(groupings))
+
+
 def _parse_grouping(text: str) -> str:
     kind, colon, tag = text.partition(":")
     kind = kind.strip().lower()
@@ -408,7 +413,7 @@ def _sort_key(by: Sequence[str], key: Key) -> str:
             place, _ = lane_order(value)
             parts.append(f"{place}{value}")
         else:
-            parts.append(f"0{value}")
+            parts.append(f"0{natural_order(value)}")
     return "\0".join(parts)  # strings sort far faster than tuples
 
 

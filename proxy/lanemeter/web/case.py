@@ -8,6 +8,7 @@ from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.selection import Selection
 from lanemeter.money import show_usd
 from lanemeter.reports.breakdown import MedianCase, expensive_note
+from lanemeter.reports.calls import cost_order
 from lanemeter.reports.cases import Case, Cases
 from lanemeter.reports.context import Context, case_names, known_run, nearest_names
 from lanemeter.reports.overview import read_overview
@@ -71,8 +72,15 @@ def draw_case(
         notices=notices,
         in_time=calls_in_time(calls, colours),
         by_turn=input_by_turn(calls, colours),
-        calls=page_of(calls, page_number),
+        calls=page_of(_in_order(calls, request.get("sort")), page_number),
     )
+
+
+def _in_order(calls: list[Call], sort: str) -> list[Call]:
+    """Return the calls by cost if that is asked for, and otherwise as they started."""
+    if sort.removeprefix("-") != "cost":
+        return calls
+    return sorted(calls, key=cost_order, reverse=sort.startswith("-"))
 
 
 def _chosen_case(context: Context, selection: Selection, cases: Cases, arm: str) -> Case | None:

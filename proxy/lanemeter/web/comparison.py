@@ -16,6 +16,7 @@ from lanemeter.reports.formatting import show_arm
 from lanemeter.reports.intervals import IntervalRecord, excludes_zero
 from lanemeter.reports.runs import newest_runs
 from lanemeter.reports.sides import Match, Pair, SampleKey
+from lanemeter.text import natural_order
 from lanemeter.web.plots import LaneColours
 from lanemeter.web.rendering import (
     MAX_ARMS,
@@ -123,7 +124,7 @@ def _tag_values(
 ) -> Iterator[tuple[str, str | None]]:
     sums = context.ledger.sums(Selection(runs=runs or ()), by=(f"tag:{tag}",))
     values = {str(calls.key[0]) for calls in sums if calls.key[0]}
-    return ((value, None) for value in sorted(values)[:RECENT_RUNS])
+    return ((value, None) for value in sorted(values, key=natural_order)[:RECENT_RUNS])
 
 
 def _show_side(name: str, arm: str | None) -> str:

@@ -4,7 +4,7 @@ A healthy sweep has none: a call in flight and an error that is retried are ordi
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 from lanemeter.budgets.limits import BudgetStatus, Pause
@@ -130,7 +130,8 @@ def stop_notices(
             continue
         explained.append(stop)
         notice = Notice(refusal_sentence(refusal, calls), cases=stopped.get(stop, ()))
-        limits = [status for status in statuses if status.budget.name == refusal.budget]
+        runs = {case.run for case in notice.cases}
+        limits = [status for status in statuses if _may_have_refused(status, refusal.budget, runs)]
         if refusal.reason == MODEL_UNPRICED and refusal.provider and refusal.model:
             notice = _with_price_advice(
                 notice, refusal.provider, refusal.model, overview.totals, unpriced_calls
@@ -144,6 +145,12 @@ def stop_notices(
     for stop in others[:_MAX_OF_A_KIND]:
         cases = stopped[stop]
         yield Notice(f"{plural(len(cases), 'case')} stopped ({why_stopped([stop])}).", cases=cases)
+
+
+def _may_have_refused(status: BudgetStatus, budget: str | None, runs: Set[str | None]) -> bool:
+    """Whether a limit is that budget's, and not another run's. With no `runs`, any run will do."""
+    is_shared = status.budget.per not in ("run", "case")
+    return status.budget.name == budget and (is_shared or not runs or status.bucket.run in runs)
 
 
 def _with_price_advice(

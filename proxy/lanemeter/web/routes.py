@@ -44,7 +44,7 @@ from lanemeter.web.tradeoffs import draw_scores
 from lanemeter.web.worker import WorkerPool
 
 _REPORT_PARAMETERS = (*FILTERS, "reprice", "by", "sort", "top")
-_CALLS_PARAMETERS = (*FILTERS, "reprice", "sort", "find", "ending", "arm", "sample", "page")
+_CALLS_PARAMETERS = (*FILTERS, "reprice", "by", "sort", "find", "ending", "arm", "sample", "page")
 # Each view's parameters, by its name under /lanemeter/.
 VIEWS = MappingProxyType(
     {
@@ -211,7 +211,8 @@ async def _message_page(
     back: str | None = None,
 ) -> web.Response:
     values = {"heading": heading, "message": message, "suggestions": suggestions, "back": back}
-    return await _rendered("message.html", page, status, **values)
+    filters = [name for name in VIEWS.get(page.view, ()) if name != "page" and name in page.query]
+    return await _rendered("message.html", page, status, filters=filters, **values)
 
 
 async def _rendered(
@@ -271,7 +272,7 @@ def _draw_view(context: Context, page: PageRequest) -> str:
     selection = select(context, **filters)
     if page.view == "totals" and selection.run and not is_one_run(selection):
         known_run(context.ledger, selection.run)
-    reprice = _parse_switch("reprice", page.query.get("reprice"))
+    reprice = _parse_switch("reprice", page.get("reprice") or None)
     repricing = set_up_repricing(context) if reprice else None
 
     names_a_case = "case" in filters and filters.keys() <= {"run", "case"}

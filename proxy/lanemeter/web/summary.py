@@ -28,16 +28,19 @@ from lanemeter.reports.totals import (
     refusal_notes,
     undelivered_notes,
 )
-from lanemeter.text import plural
+from lanemeter.text import natural_order, plural
 from lanemeter.web import notices
 from lanemeter.web.arms import arms_table
+from lanemeter.web.groups import Groups
 from lanemeter.web.notices import UnpricedCalls
 from lanemeter.web.plots import LaneColours, Timeline, cost_histogram
 from lanemeter.web.rendering import (
     ENDING_BADGES,
     MAX_ARMS,
     NO_ARM,
+    PAGE_SIZE,
     Badge,
+    Page,
     PageRequest,
     page_of,
     render,
@@ -56,13 +59,17 @@ class CaseRow(NamedTuple):
     total: Tally  # added up once, since sorting a long list needs it many times
 
 
+def _name_order(case: Case) -> tuple[str, str, int]:
+    return natural_order(case.sample), natural_order(case.arm), case.trial
+
+
 _SORT_KEYS: MappingProxyType[str, Callable[[CaseRow], Any]] = MappingProxyType(
     {
         "cost": lambda row: (row.total.known_nanousd, row.total.unknown),
         "calls": lambda row: row.total.calls,
         "score": lambda row: row.case.score,
         "ending": lambda row: ENDINGS.index(row.case.ending),
-        "name": lambda row: (row.case.sample, row.case.arm, row.case.trial),
+        "name": lambda row: _name_order(row.case),
     }
 )
 _LARGEST_FIRST = ("cost", "calls", "ending")
@@ -113,7 +120,7 @@ class CaseListOptions:
             self.ending in ("", case.ending)
             and self.arm in ("", case.arm or NO_ARM)
             and (not self.sample or self.sample == case.sample)
-            and self.find in case.name.casefold()
+            and any(self.find in name.casefold() for name in (case.name, case.alias or ""))
         )
 
 
@@ -126,11 +133,12 @@ def draw_summary(
     context: Context, request: PageRequest | None, selection: Selection, repricing: Repricing | None
 ) -> str:
     as_of_us = now_us()
-    page_number = request.page_number() if request else 1
+    page_number = request.page_number() if request else None
     list_options = CaseListOptions.parse(request) if request else CaseListOptions()
+    groups = Groups(request.get("by") if request else "")
     timeline = Timeline()
     unpriced_calls = UnpricedCalls(repricing or set_up_repricing(context))
-    observers = (timeline.add, unpriced_calls.add)
+    observers = (timeline.add, unpriced_calls.add, groups.add)
     if selection.run is not None and is_one_run(selection):
         receipt = read_receipt(
             context,
@@ -150,13 +158,6 @@ def draw_summary(
         since_us = (overview.last_started_us or as_of_us) - _RECENT_US
         budgets = fullest(read_statuses(context, selection.run, since_us), count=_FULLEST_BUCKETS)
 
-    rows = [CaseRow(case, case.total) for case in overview.cases]
-    started_costs = [row.total.known_nanousd for row in rows if row.case.has_started]
-    endings = Counter(row.case.ending for row in rows)
-    listed = [ending for ending in ENDINGS if endings[ending] or ending == list_options.ending]
-    counts = [f"{endings[ending]:,} {ENDING_BADGES[ending].label}" for ending in listed]
-    if receipt and (expected := receipt.record["expected_cases"]):
-        counts.append(f"{expected:,} expected")
     problems = _notices(overview, receipt, unpriced_calls, budgets, context.ledger)
     headings = [notice.heading for notice in problems]
     colours = LaneColours(context.config.lane_names)
@@ -178,17 +179,43 @@ def draw_summary(
         notices=problems,
         timeline=timeline.plot(colours),
         timeline_step=timeline.step,
-        has_cases=bool(rows),
-        started_cases=len(started_costs),
-        cost_per_case=overview.cost_per_case(),
-        histogram=cost_histogram(started_costs),
-        case_counts=", ".join(counts),
-        ending_choices={"": "any"} | {ending: ENDING_BADGES[ending].label for ending in listed},
-        arm_choices=_arm_choices(overview.cases.arms, list_options.arm),
-        list_options=list_options,
-        cases=page_of(list_options.arrange(rows), page_number),
+        groups=groups,
+        grouped=groups.close(context, selection, overview),
         remarks=[remark for remark in _remarks(overview, receipt) if remark not in headings],
+        **_about_cases(overview, receipt, list_options, page_number),
     )
+
+
+def _about_cases(
+    overview: Overview, receipt: Receipt | None, options: CaseListOptions, page_number: int | None
+) -> dict[str, object]:
+    """Return what the template needs for its cases. A saved report has no `page_number`."""
+    rows = [CaseRow(case, case.total) for case in overview.cases]
+    started_costs = [row.total.known_nanousd for row in rows if row.case.has_started]
+    endings = Counter(row.case.ending for row in rows)
+    listed = [ending for ending in ENDINGS if endings[ending] or ending == options.ending]
+    counts = [f"{endings[ending]:,} {ENDING_BADGES[ending].label}" for ending in listed]
+    if receipt and (expected := receipt.record["expected_cases"]):
+        counts.append(f"{expected:,} expected")
+    arranged = options.arrange(rows)
+    return {
+        "has_cases": bool(rows),
+        "started_cases": len(started_costs),
+        "cost_per_case": overview.cost_per_case(),
+        "histogram": cost_histogram(started_costs),
+        "case_counts": ", ".join(counts),
+        "ending_choices": {"": "any"} | {ending: ENDING_BADGES[ending].label for ending in listed},
+        "arm_choices": _arm_choices(overview.cases.arms, options.arm),
+        "list_options": options,
+        "cases": page_of(arranged, page_number) if page_number else _saved_cases(arranged),
+    }
+
+
+def _saved_cases(rows: Sequence[CaseRow]) -> Page[CaseRow]:
+    """Return the first page and every case that was stopped, which its low cost would leave out."""
+    stopped = [row for row in rows[PAGE_SIZE:] if row.case.ending in ("cut_short", "never_started")]
+    kept = [*rows[:PAGE_SIZE], *stopped]
+    return Page(kept, 1, has_more=len(kept) < len(rows), total=len(rows))
 
 
 def is_one_run(selection: Selection) -> bool:

@@ -4,9 +4,11 @@
 
 const SLOW_SECONDS = 10;
 const RESUME_SECONDS = 2; // by when a proxy has usually told the ledger that its pause is over
+const OUTCOME_SECONDS = 30; // the view's list of top-ups then says the same
 const outcome = document.getElementById("outcome");
 const warning = document.getElementById("stale");
 let timer;
+let outcomeTimer;
 let isFetching = false;
 
 function isSame(shown, fresh) {
@@ -103,7 +105,8 @@ function schedule(tookMs) {
 async function topUp(form) {
   const button = form.querySelector("button");
   button.disabled = true;
-  outcome.textContent = "";
+  clearTimeout(outcomeTimer);
+  outcome.replaceChildren();
   let isDone = false;
   try {
     const reply = await fetch(form.action, {
@@ -118,7 +121,10 @@ async function topUp(form) {
     outcome.textContent = "The proxy did not answer. Try again: a top-up is never made twice.";
   }
   outcome.className = isDone ? "good" : "bad";
-  if (isDone) form.elements.key.value = "";
+  if (isDone) {
+    form.elements.key.value = "";
+    outcomeTimer = setTimeout(() => outcome.replaceChildren(), 1000 * OUTCOME_SECONDS);
+  }
   button.disabled = false;
   setTimeout(refresh, 1000 * RESUME_SECONDS);
 }
