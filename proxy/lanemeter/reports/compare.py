@@ -71,7 +71,7 @@ from lanemeter.reports.thresholds import (
     parse_thresholds,
     verdict_lines,
 )
-from lanemeter.text import plural, some_of
+from lanemeter.text import natural_order, plural, some_of
 
 T = TypeVar("T")
 
@@ -408,6 +408,7 @@ def _moved(scored: Iterable[_Scored]) -> list[MovedRecord]:
         if change := change_in_score(a, b):
             arm = key.arm or None
             moved.append({"sample": key.sample, "arm": arm, "a": a, "b": b, "change": change})
+    moved.sort(key=lambda each: natural_order(each["sample"]))
     return sorted(moved, key=lambda each: (-abs(each["change"]), each["change"]))
 
 
