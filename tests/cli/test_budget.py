@@ -77,3 +77,15 @@ def test_a_top_up_reaches_one_runs_flag_and_can_be_taken_back(cli, per):
     assert "name one with --run" in cli("budget", "add", name, "5").err
     for amount, code, limit in [("5", 0, "6"), ("-$2", 0, "4"), ("-4", 2, "4"), ("-3", 0, "1")]:
         assert (cli("budget", "add", name, amount, "--run", "a").code, limits()) == (code, [limit, "1"])
+
+
+def test_a_top_up_with_no_run_reaches_a_serves_flag_though_a_run_has_the_same(cli):
+    async def start():
+        async with open_ledger("lanemeter.db", create=True) as ledger:
+            for run in (None, "a"):
+                await ledger.join(f"{run}", run, [entry.rule(60, run) for entry in flag_budgets(["all=1/day"], "run")])
+
+    asyncio.run(start())
+    assert cli("budget", "add", "cli:all-per-day", "5").code == 0
+    listed = cli("budget", "list", "--format", "json").json["budgets"]
+    assert {each["run"]: each["limit"] for each in listed} == {None: "6", "a": "1"}

@@ -11,5 +11,5 @@ def test_each_run_is_listed_with_what_is_known_of_its_cost(cli, fill):
     assert "no charge" in table.words and table.words.endswith("≥ $0.10 1 1/1 ≥ $0.10")
     assert max(map(len, table.out.splitlines())) <= 80
     assert cli("runs", "--since", "2026-03-10", "--format", "csv").out.splitlines()[1:] == [
-        "r,2026-03-15T12:00:00.000000Z,2,1,0,0.1,false,1.0,1,1,0.1,true"
+        "r,2026-03-15T12:00:00.000000Z,2,1,0,0.1,false,1.0,1,1,0.1,true,ended"
     ]

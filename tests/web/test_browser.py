@@ -251,6 +251,12 @@ async def start_paused_run(site):
     return run, re.search(r"its page is (\S+),", printed)[1], re.search(r"top-ups there is (\w+)", printed)[1]
 
 
+async def finish(run):
+    run.stdin.close()
+    await asyncio.wait_for(run.communicate(), PATIENCE_MS / 1000)
+    assert run.returncode == 0
+
+
 async def test_a_paused_run_is_topped_up_on_its_own_page_and_goes_on(site, page):
     run, address, token = await start_paused_run(site)
     sent = []
@@ -271,8 +277,7 @@ async def test_a_paused_run_is_topped_up_on_its_own_page_and_goes_on(site, page)
     await expect(page.locator(".title .pill")).to_have_text("running")
     await expect(page.locator("#top-ups li")).to_have_text([re.compile(r"\$1.50 added to cli:all-per-run .* by token")])
     assert token not in f"{sent} {await page.context.storage_state()} {await page.content()}"
-    await run.communicate()
-    assert run.returncode == 0
+    await finish(run)
 
 
 async def test_a_serve_tops_up_a_run_without_scripts_and_only_for_a_key_with_the_right(site, page, monkeypatch):
@@ -293,7 +298,7 @@ async def test_a_serve_tops_up_a_run_without_scripts_and_only_for_a_key_with_the
         await tab.get_by_role("button", name="Top up").click()
         await expect(tab.locator("#message")).to_contain_text(outcome)
         await tab.get_by_role("link", name="Go back").click()
-    await run.communicate()
+    await finish(run)
     await tab.reload()
     await expect(tile(tab, "Total")).to_have_text("$0.40")
     await expect(tab.locator("#top-ups")).to_contain_text("by key on-call")

@@ -7,6 +7,7 @@ import pytest
 
 from lanemeter.config.loading import load_config
 from lanemeter.errors import UserError
+from lanemeter.server import lease
 from lanemeter.web.top_ups import form_for
 from rig import CENT, budget, eventually, table
 from web.markup import BROWSER, Shown, address, visit
@@ -21,7 +22,8 @@ CAP = budget(per="run", usd=0.1, on_empty="pause")
 
 
 @pytest.fixture(autouse=True)
-def _secrets(monkeypatch):
+def _secrets_and_quick_heartbeats(monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.02)
     for name, secret in SECRETS.items():
         monkeypatch.setenv(name, secret)
 
@@ -95,6 +97,14 @@ async def test_a_serve_that_lacks_a_runs_budget_tops_it_up_with_its_own_token_an
     assert re.fullmatch(r"\$1,000.00 taken back from cap \(r\) by user bob, .* \$1,000.50 added .* by token, .*", shown)
     listed = json.loads((await site.cli("budget", "list", "--format", "json"))[1])["top_ups"]
     assert [(each["amount"], each["made_by"]) for each in listed] == [("1000.5", "token"), ("-1000", "user bob")]
+
+
+async def test_a_run_that_a_serves_budget_paused_is_topped_up_on_its_own_page(site):
+    await site.serve(budget("team", per="day", usd=0.1, on_empty="pause"))
+    await site.serve(run="r")
+    waiting, form_id = await pause(site)
+    assert (await top_up(site, form_id, site.proxy.access.token))[1].startswith("Added $1.00 to team (")
+    assert (await waiting).status == 200
 
 
 async def test_a_bare_number_is_in_the_unit_that_ran_out_and_too_little_can_be_followed_by_more(site):

@@ -3,6 +3,7 @@ import re
 import shlex
 
 import pytest
+from msgspec.structs import replace
 from yarl import URL
 
 from lanemeter.calls import Usage
@@ -29,11 +30,11 @@ async def test_an_empty_ledger_shows_base_urls_that_work(site):
 async def test_runs_are_newest_first_with_state_score_lanes_and_cost(site):
     await site.serve()
     old = [row(usd="1", run="old", case="a"), row("judge", "0.5", run="old", case="b"), unmeasured(run="old")]
-    await record(site, *old, refused(run="cut", at="2026-03-16T09:00"), reports=scored("old", a=1, b=0))
+    await record(site, *old, refused(run="cut", at="2026-03-16T09:00", budget="cap"), reports=scored("old", a=1, b=0))
     await site.call(run="new")
     rows = (await visit(site, "/lanemeter/")).parts["runs"]
     assert re.search(
-        r"new .* running .* \$0.10 - \$0.10 cut 2026-03-16 09:00 1 refused 2026-03-16 09:00 - - refused - refused "
+        r"new .* running .* \$0.10 - \$0.10 cut 2026-03-16 09:00 cut short 2026-03-16 09:00 - - refused - refused "
         r"old 2026-03-15 12:00 ended 2026-03-15 12:00 0.5 ≥ \$1.50 ≥ \$1.00 \$0.50 ≥ \$1.50 agent judge$",
         rows,
     )
@@ -73,6 +74,15 @@ async def test_a_spent_budget_is_named_with_its_cases_and_a_command_that_lets_th
     assert not page.needs_attention and "$0.30 of $0.50" in page.parts["budgets"]
 
 
+async def test_a_run_with_no_case_ids_needs_no_attention_once_it_has_gone_on(site):
+    await site.serve(budget(per="run", usd=1))
+    await record(site, row(usd="1", run="r"), refused(run="r", budget="cap"))
+    assert "r cut short" in (page := await visit(site, address(run="r"))).text and page.needs_attention
+    await record(site, row(run="r"))
+    assert "r ended" in (page := await visit(site, address(run="r"))).text and not page.needs_attention
+    assert "1 agent call refused by budget cap" in page.text
+
+
 async def test_a_budget_of_lanemeter_run_is_still_shown_after_it_has_exited(site):
     script = (
         "import os, urllib.request as u\n"
@@ -106,6 +116,23 @@ async def test_a_pause_is_shown_with_the_command_that_resumes_it(site):
     command = re.search(r"Paused by budget cap in run r, .* lanemeter (budget add .*?) Budgets", page.text)[1]
     assert (await site.cli(*shlex.split(command)))[0] == 0
     assert (await paused).status == 200
+
+
+async def test_a_run_has_a_view_before_its_first_call_and_says_when_it_was_killed_in_a_pause(site):
+    await site.serve(budget(per="run", usd=0, on_empty="pause"), run="r")
+    assert "r running" in (await visit(site, address(run="r"))).text
+    paused = asyncio.create_task(site.call())
+    [pause] = await eventually(site.proxy.ledger.reader.pauses)
+    assert "r paused" in (page := await visit(site, address(run="r"))).text and "Top up" in page.text
+    paused.cancel()
+
+    ledger = site.proxy.ledger
+    await ledger.join("run-gone", "old", [])
+    await ledger.announce_pauses("run-gone", [replace(pause, run="old")])
+    await ledger._database.write("UPDATE processes SET seen_us = 0 WHERE id = 'run-gone'")
+    page = await visit(site, address(run="old"))
+    assert "old killed" in page.text and "Killed while paused by budget cap" in page.text
+    assert pause.command in page.text and "Top up" not in page.text
 
 
 async def test_a_refusal_for_want_of_a_price_gives_the_entry_to_add(site):

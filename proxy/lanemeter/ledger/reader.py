@@ -28,6 +28,7 @@ from lanemeter.ledger.balances import (
     IS_UNANSWERED,
 )
 from lanemeter.ledger.database import PAUSES, live_notes, live_processes
+from lanemeter.ledger.run_states import RunState, read_run_states
 from lanemeter.ledger.selection import CallReader
 from lanemeter.ledger.tables import to_bucket, to_report
 from lanemeter.totals import Totals
@@ -264,6 +265,9 @@ class LedgerReader(CallReader):
         return None
 
     # Runs and cases
+
+    def run_states(self, runs: Collection[str], now_us: int) -> dict[str, RunState]:
+        return read_run_states(self._database, runs, now_us)
 
     def case_reports(self, *runs: str, case: str | None = None) -> list[CaseReport]:
         """Return the latest ending and scores of each case of these runs, or of one id in them."""

@@ -85,6 +85,9 @@ def _named(budgets: Sequence[Budget], name: str) -> Budget:
             f"there is no budget {name!r} (known: {known}). "
             "One given to `lanemeter run` needs --run."
         )
+    for budget in found:
+        if budget.run is None and budget.per not in ("run", "case"):
+            return budget  # it is shared, even if a run has a flag of the same name
     if len(found) > 1 and (found[0].is_flag or found[0].per in ("run", "case")):
         raise UserError(f"several runs have a budget {name!r}; name one with --run")
     return found[0]

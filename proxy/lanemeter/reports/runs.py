@@ -1,6 +1,6 @@
-"""`lanemeter runs`: each run's cost and score. It reads balances and scores, and no call."""
+"""`lanemeter runs`: each run's state, cost and score. Its figures come from balances."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import NamedTuple, TypedDict
 
@@ -11,6 +11,7 @@ from lanemeter.budgets.limits import LaneBalances
 from lanemeter.calls import to_datetime
 from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.reader import LedgerReader
+from lanemeter.ledger.run_states import State
 from lanemeter.reports import terminal
 from lanemeter.reports.context import Context, lane_balances
 from lanemeter.reports.formatting import (
@@ -41,6 +42,7 @@ from lanemeter.reports.tally import Figure, Tally, lane_tallies, total_of
 _CSV_COLUMNS = (
     *("run", "last_call_at", "calls", "refused", "pending", "cost_usd", "cost_is_complete"),
     *("mean_score", "scored", "solved", "cost_usd_per_solved", "score_is_complete"),
+    "state",
 )
 
 
@@ -55,6 +57,7 @@ class RunRecord(TypedDict):
     score: ScoreRecord
     score_is_complete: bool
     cost_usd_per_solved: Decimal | None
+    state: State | None  # None for the calls that have no run
 
 
 class RunsRecord(TypedDict):
@@ -79,7 +82,9 @@ def list_runs(
     context: Context, *, since: str | None = None, solved_at: float = SOLVED_AT
 ) -> RunsRecord:
     """Return the runs, the most recently active last. `since` picks runs, and not their calls."""
-    return {"runs": [_run_record(run) for run in _runs_since(context.ledger, since, solved_at)]}
+    runs = _runs_since(context.ledger, since, solved_at)
+    states = states_of(context.ledger, runs)
+    return {"runs": [_run_record(run, states.get(run.name)) for run in runs]}
 
 
 def newest_runs(ledger: LedgerReader, limit: int, offset: int = 0, search: str = "") -> list[Run]:
@@ -93,6 +98,11 @@ def unnamed_run(ledger: LedgerReader) -> Run | None:
     return _read(ledger, {Bucket("run"): lanes})[0] if lanes else None
 
 
+def states_of(ledger: LedgerReader, runs: Iterable[Run]) -> dict[str | None, State]:
+    found = ledger.run_states({run.name for run in runs if run.name}, now_us())
+    return {name: each.state for name, each in found.items()}
+
+
 def command(
     context: Context,
     form: TableJsonOrCsv = "table",
@@ -101,14 +111,15 @@ def command(
 ) -> None:
     """List runs, the most recently active last. --since picks the runs; their totals stay whole."""
     runs = _runs_since(context.ledger, since, solved_at)
-    records = [_run_record(run) for run in runs]
+    states = states_of(context.ledger, runs)
+    records = [_run_record(run, states.get(run.name)) for run in runs]
     if form == "json":
         terminal.print_json(RunsRecord(runs=records))
     elif form == "csv":
         flat = ({**run, **run["score"], "mean_score": run["score"]["mean"]} for run in records)
         terminal.print_csv(_CSV_COLUMNS, flat)
     else:
-        terminal.show(_table(runs))
+        terminal.show(_table(runs, states))
 
 
 def _runs_since(ledger: LedgerReader, since: str | None, solved_at: float) -> list[Run]:
@@ -134,7 +145,7 @@ def _read(
     return runs
 
 
-def _run_record(run: Run) -> RunRecord:
+def _run_record(run: Run, state: State | None) -> RunRecord:
     return {
         "run": run.name,
         "last_call_at": timestamp(run.last_us),
@@ -146,10 +157,11 @@ def _run_record(run: Run) -> RunRecord:
         "score": run.scores.record,
         "score_is_complete": run.scores.is_complete,
         "cost_usd_per_solved": dollars(run.cost_per_solved.known),
+        "state": state,
     }
 
 
-def _table(runs: Sequence[Run]) -> RenderableType:
+def _table(runs: Sequence[Run], states: Mapping[str | None, State]) -> RenderableType:
     if not runs:
         return NO_CALLS
     figures = ["Last call (UTC)", "Calls", "Refused", "Cost"]
@@ -157,14 +169,17 @@ def _table(runs: Sequence[Run]) -> RenderableType:
     if any(run.scores.scored for run in runs):
         figures += ["Score", "Solved", "Per solved"]
         spare = ["Calls", "Refused", "Per solved"]
-    rows = [[cells.get(column, "-") for column in ("Run", *figures)] for cells in map(_cells, runs)]
-    return terminal.table(["Run"], figures, rows, spare=spare)
+    names = ["Run"] if set(states.values()) <= {"ended"} else ["Run", "State"]
+    cells = (_cells(run, states.get(run.name)) for run in runs)
+    rows = [[each.get(column, "-") for column in (*names, *figures)] for each in cells]
+    return terminal.table(names, figures, rows, spare=spare)
 
 
-def _cells(run: Run) -> dict[str, str]:
+def _cells(run: Run, state: State | None) -> dict[str, str]:
     scores = run.scores
     cells = {
         "Run": run.name or "(no run)",
+        "State": (state or "-").replace("_", " "),
         "Last call (UTC)": f"{to_datetime(run.last_us):%Y-%m-%d %H:%M}",
         "Calls": f"{run.total.calls:,}",
         "Refused": f"{run.total.refused:,}",

@@ -11,6 +11,7 @@ from lanemeter.budgets.limits import BudgetStatus, Pause
 from lanemeter.calls import Call, Details, to_datetime
 from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.reader import LedgerReader
+from lanemeter.ledger.run_states import RUNNING_US, RunState
 from lanemeter.money import round_up, show_amount, show_usd
 from lanemeter.pricing.configured import suggested_entry
 from lanemeter.reports.budgets import pause_cause, pauses_by_limit
@@ -31,7 +32,6 @@ from lanemeter.reports.totals import (
 )
 from lanemeter.reports.untagged import untagged_notes
 from lanemeter.text import plural
-from lanemeter.web.rendering import RUNNING_US
 from lanemeter.web.top_ups import TopUpForm, form_for
 
 _MAX_OF_A_KIND = 5
@@ -112,21 +112,47 @@ def _what_is_left(pause: Pause) -> str:
     return f"The {plural(pause.cases_left, 'case')} left will take about {rest}."
 
 
+def kill_notices(run: RunState) -> list[Notice]:
+    if run.killed_us is None:
+        return []
+    when = f"{to_datetime(run.killed_us):%Y-%m-%d %H:%M} UTC"
+    text = f"Its proxy was last heard from at {when}. If it was only suspended, it may yet go on."
+    if not run.last_pauses:
+        return [Notice("Killed", text, advice="To go on, run it again under the same name.")]
+    budgets = ", ".join(dict.fromkeys(pause.budget for pause in run.last_pauses))
+    return [
+        Notice(
+            f"Killed while paused by budget {budgets}",
+            text,
+            advice="To go on, top up if nobody has, and run it again under the same name:",
+            to_paste="\n".join(pause.command for pause in run.last_pauses[:_MAX_OF_A_KIND]),
+        )
+    ]
+
+
 def stop_notices(
     overview: Overview,
     unpriced_calls: UnpricedCalls,
     statuses: Sequence[BudgetStatus],
     remaining: Remaining,
     ledger_name: str,
+    *,
+    has_gone_on: bool = False,
 ) -> Iterator[Notice]:
-    """Yield why cases were stopped. A refusal is left out once all its cases have been served."""
+    """Yield why cases were stopped. A refusal is left out once all its cases have been served.
+
+    So is a budget's refusal of calls with no case, if their run `has_gone_on` since.
+    """
     stopped = _stopped_cases(overview)
+    caseless = [
+        stop for stop in overview.refusals_without_case if not (has_gone_on and stop.budget)
+    ]
     explained: list[Stop] = []
     for refusal, calls in overview.totals.refusals.items():
         stop = Stop(refusal.lane, refusal.reason, refusal.budget)
         if len(explained) == _MAX_OF_A_KIND:
             break
-        if stop not in stopped and stop not in overview.refusals_without_case:
+        if stop not in stopped and stop not in caseless:
             continue
         explained.append(stop)
         notice = Notice(refusal_sentence(refusal, calls), cases=stopped.get(stop, ()))

@@ -7,7 +7,7 @@ import base64
 import hashlib
 import heapq
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
@@ -17,10 +17,11 @@ from urllib.parse import quote, urlencode
 
 from markupsafe import Markup
 
-from lanemeter.budgets.limits import BudgetStatus, Pause
-from lanemeter.calls import SECOND_US, Call, lane_order, to_datetime
+from lanemeter.budgets.limits import BudgetStatus
+from lanemeter.calls import Call, lane_order, to_datetime
 from lanemeter.cases import Ending, show_case
 from lanemeter.errors import UserError
+from lanemeter.ledger.run_states import State
 from lanemeter.money import show_amount, show_usd
 from lanemeter.reports.breakdown import PART_LABELS, cold_note, expensive_note, saving_notes
 from lanemeter.reports.budgets import has_estimates, show_dollars_spent, top_up_sentence
@@ -51,7 +52,6 @@ REFRESH_SECONDS = 5
 PAGE_SIZE = 20  # rows
 MAX_ARMS = 50  # in one table, plot or list of choices
 NO_ARM = " "  # in an address, where "" means any arm; no arm's name is blank
-RUNNING_US = 60 * SECOND_US  # a run that has made no call for longer counts as ended
 _MAX_MS_SHOWN_AS_SECONDS = 120_000
 _SAVED_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
@@ -126,6 +126,15 @@ ENDING_BADGES: MappingProxyType[Ending, Badge] = MappingProxyType(
         "unreported": Badge("unreported"),
         "cut_short": Badge("cut short", "bad"),
         "never_started": Badge("never started", "warn"),
+    }
+)
+STATE_BADGES: MappingProxyType[State, Badge] = MappingProxyType(
+    {
+        "paused": Badge("paused", "warn"),
+        "running": Badge("running", "busy"),
+        "killed": Badge("killed", "bad"),
+        "cut_short": Badge("cut short", "bad"),
+        "ended": Badge("ended"),
     }
 )
 
@@ -221,6 +230,7 @@ def _environment() -> "Environment":
         show_coverage=show_coverage,
         show_span=show_span,
         some_of=some_of,
+        state_badges=STATE_BADGES,
         stop_of=stop_of,
         tally_of=tally_of,
     )
@@ -282,19 +292,6 @@ def _top_groups(report: GroupedTotals, count: int) -> list[Key]:
 # Labels
 
 
-def run_badge(total: Tally, last_us: int, pauses: Iterable[Pause], now_us: int) -> Badge:
-    """Return a run's state. It needs only balances, so that the list of runs reads no call."""
-    if any(pauses):
-        return Badge("paused", "warn")
-    if total.pending:
-        return Badge("running", "busy")
-    if total.refused:
-        return Badge(f"{total.refused:,} refused", "bad")
-    if now_us - last_us < RUNNING_US:
-        return Badge("running", "busy")
-    return Badge("ended")
-
-
 def _call_counts(tally: Tally) -> list[str]:
     """Return counts such as "3 calls" and "1 in flight". A call in flight is not "unknown"."""
     counts = {
@@ -349,6 +346,8 @@ def _budget_scope(status: BudgetStatus) -> str:
         parts.append("in total")
     if bucket.per not in ("run", "case"):
         parts.append("all runs")
+    if budget.is_serves:
+        parts.append("serve's")
     if not status.blocks:
         parts.append("warns only")
     if has_estimates(status):

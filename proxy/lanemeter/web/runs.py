@@ -1,13 +1,13 @@
-"""The list of runs, newest first. It reads balances and scores, and no call."""
+"""The list of runs, newest first. Its figures come from balances and scores."""
 
 from lanemeter.calls import lane_order
 from lanemeter.ledger.ledger import now_us
 from lanemeter.reports.budgets import read_top_ups, shared_statuses
 from lanemeter.reports.context import Context
-from lanemeter.reports.runs import newest_runs, unnamed_run
+from lanemeter.reports.runs import newest_runs, states_of, unnamed_run
 from lanemeter.web.notices import pause_notices
 from lanemeter.web.plots import LaneColours
-from lanemeter.web.rendering import PAGE_SIZE, Page, PageRequest, offset_of, render, run_badge
+from lanemeter.web.rendering import PAGE_SIZE, Page, PageRequest, offset_of, render
 
 
 def draw_runs(context: Context, request: PageRequest) -> str:
@@ -21,15 +21,6 @@ def draw_runs(context: Context, request: PageRequest) -> str:
         each for each in context.ledger.budgets(context.config.budget_rules()) if not each.run
     ]
     statuses = shared_statuses(context.ledger, budgets, as_of_us)
-    badges = {
-        run.name: run_badge(
-            run.total,
-            last_us=run.last_us,
-            pauses=[pause for pause in pauses if pause.holds_up(run.name)],
-            now_us=as_of_us,
-        )
-        for run in runs
-    }
     return render(
         "runs.html",
         request,
@@ -41,7 +32,7 @@ def draw_runs(context: Context, request: PageRequest) -> str:
         top_ups=read_top_ups(context.ledger, statuses),
         runs=Page(runs, page_number, has_more=len(found) > PAGE_SIZE),
         unnamed=None if find else unnamed_run(context.ledger),
-        badges=badges,
+        states=states_of(context.ledger, runs),
         lanes=sorted({lane for run in runs for lane in run.lanes}, key=lane_order),
         max_nanousd=max((run.total.known_nanousd for run in runs), default=0),
     )

@@ -12,6 +12,7 @@ from lanemeter.cases import ENDINGS
 from lanemeter.errors import UserError
 from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.reader import LedgerReader
+from lanemeter.ledger.run_states import RunState
 from lanemeter.ledger.selection import Selection
 from lanemeter.reports.budgets import read_statuses, read_top_ups
 from lanemeter.reports.cases import Case
@@ -39,12 +40,10 @@ from lanemeter.web.rendering import (
     MAX_ARMS,
     NO_ARM,
     PAGE_SIZE,
-    Badge,
     Page,
     PageRequest,
     page_of,
     render,
-    run_badge,
 )
 
 MAX_CASES = 20_000  # a selection that is not one run keeps only its latest cases, to bound memory
@@ -139,13 +138,15 @@ def draw_summary(
     timeline = Timeline()
     unpriced_calls = UnpricedCalls(repricing or set_up_repricing(context))
     observers = (timeline.add, unpriced_calls.add, groups.add)
+    state = None
     if selection.run is not None and is_one_run(selection):
+        state = context.ledger.run_states([selection.run], as_of_us)[selection.run]
         receipt = read_receipt(
             context,
             selection.run,
             repricing=repricing,
             observers=observers,
-            may_be_empty=not request,
+            may_be_empty=not request or state.state != "ended",  # it may have yet to call
         )
         overview = receipt.overview
         budgets = [*receipt.budgets, *receipt.shared_budgets]
@@ -158,7 +159,7 @@ def draw_summary(
         since_us = (overview.last_started_us or as_of_us) - _RECENT_US
         budgets = fullest(read_statuses(context, selection.run, since_us), count=_FULLEST_BUCKETS)
 
-    problems = _notices(overview, receipt, unpriced_calls, budgets, context.ledger)
+    problems = _notices(overview, receipt, state, unpriced_calls, budgets, context.ledger)
     headings = [notice.heading for notice in problems]
     colours = LaneColours(context.config.lane_names)
     return render(
@@ -173,7 +174,7 @@ def draw_summary(
         pricing=repricing.note if repricing else "",
         heading=receipt.run if receipt else "Totals",
         filters=show_selection(selection),
-        badge=_badge(receipt, as_of_us) if receipt and request else None,
+        state=state,
         lanes=_lanes(overview, selection),
         arms=arms_table(receipt) if receipt else None,
         notices=problems,
@@ -230,11 +231,6 @@ def _arm_choices(arms: Sequence[str], chosen: str) -> dict[str, str]:
     return {"": "any"} | {arm: show_arm(arm.strip()) for arm in (*offered, chosen) if arm}
 
 
-def _badge(receipt: Receipt, as_of_us: int) -> Badge:
-    overview = receipt.overview
-    return run_badge(overview.totals.total, overview.ended_us or 0, receipt.pauses, as_of_us)
-
-
 def _lanes(overview: Overview, selection: Selection) -> dict[str, Tally]:
     """Return the lanes used, and unused standard ones, whose calls may be bypassing the proxy."""
     used = overview.totals.lanes
@@ -245,19 +241,25 @@ def _lanes(overview: Overview, selection: Selection) -> dict[str, Tally]:
 def _notices(
     overview: Overview,
     receipt: Receipt | None,
+    state: RunState | None,
     unpriced_calls: UnpricedCalls,
     budgets: Sequence[BudgetStatus],
     ledger: LedgerReader,
 ) -> list[notices.Notice]:
     remaining = receipt.remaining if receipt else remaining_of(overview)
-    common = [
-        *notices.stop_notices(overview, unpriced_calls, budgets, remaining, ledger.name),
-        *notices.cost_notices(overview, unpriced_calls),
-    ]
-    if receipt is None:
+    has_gone_on = state is not None and not state.is_refused
+    stops = notices.stop_notices(
+        overview, unpriced_calls, budgets, remaining, ledger.name, has_gone_on=has_gone_on
+    )
+    common = [*stops, *notices.cost_notices(overview, unpriced_calls)]
+    if receipt is None or state is None:
         return [*common, *map(notices.Notice, bypassed_total_notes(overview.totals.total))]
-    pauses = notices.pause_notices(ledger, receipt.pauses)
-    return [*pauses, *common, *notices.receipt_notices(receipt)]
+    return [
+        *notices.pause_notices(ledger, receipt.pauses),
+        *notices.kill_notices(state),
+        *common,
+        *notices.receipt_notices(receipt),
+    ]
 
 
 def _remarks(overview: Overview, receipt: Receipt | None) -> list[str]:
