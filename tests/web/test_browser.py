@@ -88,7 +88,7 @@ async def test_from_runs_to_a_run_to_a_case_with_the_commands_figures(site, page
     await serve_week(site)
     await page.goto(site.url)
     runs = sorted((await cli_json(site, "runs"))["runs"], key=lambda run: run["last_call_at"], reverse=True)
-    await expect(page.locator("#runs td.name")).to_have_text([run["run"] for run in runs])
+    await expect(page.locator("#runs td.name a")).to_have_text([run["run"] for run in runs])
     await expect(page.locator("#runs strong")).to_have_text([usd(run["cost_usd"]) for run in runs])
 
     await page.get_by_role("link", name="sonnet-nightly").click()
