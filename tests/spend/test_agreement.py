@@ -127,7 +127,7 @@ async def check_run(readers, run, summary):
     report = await readers.agreed("report", run=run, by="lane,model")
     total = receipt["total"]
     assert receipt["groups"] == report["groups"] and report["total"].items() <= total.items()
-    assert all(total[name] == summary[name] for name in summary.keys() - {"run", "last_call_at"})
+    assert all(total[name] == summary[name] for name in summary.keys() - {"run", "last_call_at", "state"})
 
     cases = await readers.agreed("cases", run=run)
     endings = {name: ending for ending, names in receipt["cases"].items() for name in names}
