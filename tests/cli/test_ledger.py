@@ -3,7 +3,7 @@ from contextlib import aclosing
 from lanemeter.budgets.balances import TOTAL, Bucket
 from lanemeter.budgets.holds import ModelHistory
 from lanemeter.budgets.limits import Budget, Halt, LimitKey
-from lanemeter.cases import CaseReport
+from lanemeter.cases import CaseReport, RunCheck
 from lanemeter.ledger.ledger import connect, open_ledger
 from ledger.records import paid, pending, restored, rows, total
 
@@ -32,6 +32,7 @@ async def test_a_copy_carries_every_table_and_can_be_repeated_in_both_directions
         await ledger.claim_alerts(["alert"])
         await ledger.record_cases([CaseReport("r", "c", 1, "finished", 0.5, scores={"f1": 0.25})])
         await ledger.record_run("r", expected_cases=3, bypassed={"host": 2})
+        await ledger.record_check("r", RunCheck("base", "5%", may_stop_early=True))
         await ledger.note_file("p", "file", "{}")
         assert (await site.cli("ledger", "copy", ledger_url, backup_path))[1].startswith("Copied 2 of 2 calls")
         assert await contents(backup_path) == await contents(ledger_url)

@@ -10,6 +10,7 @@ from lanemeter.budgets.messages import STOPPED_HEADER
 from reports.calls import row, said
 from reports.commands import write
 from rig import LANEMETER, eventually
+from web.markup import visit
 
 GATE = ("--against", "base", "--fail-score-below", "-0.05")
 # It scores each case alike, and dies at a refusal. From case 20 on it waits for a stop, if it was told to expect one.
@@ -49,6 +50,11 @@ async def test_a_stopped_run_passes_though_its_harness_dies_and_can_be_finished(
     assert "lanemeter run --name r --no-adapters --receipt r.json " + " ".join(GATE) + " -- " in errors
     _, again, _ = await site.cli("receipt", "r", "--format", "json")
     assert json.loads(again)["verdict"] == receipt["verdict"]
+    assert "did not succeed" not in errors
+    await site.add_proxy()
+    page = await visit(site, "/lanemeter/?run=r")
+    assert page.parts["verdict"].startswith("Passes against base r was stopped early.")
+    assert "r stopped early" in page.text and "Stopped:" not in page.text
 
     code, _, receipt = await run(site, *GATE, score=0)
     assert (code, receipt["verdict"]["stopped_early"], receipt["total"]["score_is_complete"]) == (1, False, True)

@@ -28,7 +28,7 @@ from lanemeter.ledger.balances import (
     IS_UNANSWERED,
 )
 from lanemeter.ledger.database import PAUSES, live_notes, live_processes
-from lanemeter.ledger.run_states import RunState, read_run_states
+from lanemeter.ledger.run_states import RUNS_STOPPED_EARLY, RunState, read_run_states
 from lanemeter.ledger.selection import CallReader
 from lanemeter.ledger.tables import to_bucket, to_report
 from lanemeter.totals import Totals
@@ -88,7 +88,6 @@ _RUNS_WITH_ERRORS = f"""
             AND started_us > ended_us AND started_us <= scored_us
     )
 """
-_RUNS_STOPPED_EARLY = "SELECT run FROM run_checks WHERE run = ANY($1) AND state = 'stopped_early'"
 # Word for word the condition of the index case_reports_of_trials.
 _MAY_BE_TRIAL = """COALESCE(alias, "case") LIKE '%#%'"""
 _SCORED = "case_reports WHERE run = ANY($1) AND score IS NOT NULL"
@@ -338,7 +337,7 @@ class LedgerReader(CallReader):
         Such a run is paused or was stopped early. Or it has a case that its harness never reached,
         that has no report though others have, or that is `cut_short` by the harness's error.
         """
-        sql = f"{_RUNS_WITH_ERRORS} UNION {_RUNS_STOPPED_EARLY}"
+        sql = f"{_RUNS_WITH_ERRORS} UNION {RUNS_STOPPED_EARLY}"
         unfinished = {run for (run,) in self._database.fetch(sql, list(runs))}
         dialect = self._database.dialect
         case_counts = _CASE_COUNTS.format(before_tab=dialect.before_tab.format("id_and_arm"))

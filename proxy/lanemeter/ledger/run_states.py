@@ -11,7 +11,8 @@ from lanemeter.ledger.balances import IS_UNANSWERED
 from lanemeter.ledger.database import PAUSES, RUN, Reader, live_processes
 from lanemeter.live_runs import LiveRun
 
-State = Literal["paused", "running", "killed", "cut_short", "ended"]  # the first that applies
+# The first that applies.
+State = Literal["paused", "running", "killed", "stopped_early", "cut_short", "ended"]
 
 RUNNING_US = MINUTE_US  # under `serve`, nothing but silence says that a run is over
 
@@ -45,6 +46,7 @@ _STILL_REFUSED = f"""
         ELSE NOT EXISTS ({_SERVED_LATER.format(same_case='calls."case" = refusals."case"')})
     END
 """
+RUNS_STOPPED_EARLY = "SELECT run FROM run_checks WHERE run = ANY($1) AND state = 'stopped_early'"
 _CALLED_SINCE = "SELECT 1 FROM calls WHERE run = $1 AND process <> $2 AND started_us > $3 LIMIT 1"
 
 
@@ -77,6 +79,7 @@ def read_run_states(reader: Reader, runs: Collection[str], now_us: int) -> dict[
         if not (each.is_live or reader.fetch(_CALLED_SINCE, each.run, each.id, each.seen_us))
     }
     refused = {run for (run,) in reader.fetch(_STILL_REFUSED, [*runs])}
+    stopped_early = {run for (run,) in reader.fetch(RUNS_STOPPED_EARLY, [*runs])}
 
     def state_of(run: str) -> RunState:
         is_refused = run in refused
@@ -84,6 +87,8 @@ def read_run_states(reader: Reader, runs: Collection[str], now_us: int) -> dict[
             return RunState("paused" if run in paused else "running", is_refused)
         if process := killed.get(run):
             return RunState("killed", is_refused, process.seen_us, process.pauses)
+        if run in stopped_early:
+            return RunState("stopped_early", is_refused)
         return RunState("cut_short" if is_refused else "ended", is_refused)
 
     return {run: state_of(run) for run in runs}

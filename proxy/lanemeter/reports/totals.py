@@ -530,7 +530,7 @@ def _figures(tally: Tally) -> dict[str, str]:
 def totals_notes(totals: GroupedTotals, batch_ids: Sequence[str] = ()) -> list[Note]:
     """Return all that the table of totals leaves unsaid."""
     return [
-        *map(Note, outcome_notes(totals.total)),
+        *map(Note, outcome_notes(totals)),
         *refusal_notes(totals),
         *map(Note, cost_notes(totals.total)),
         *map(Note, batch_notes(totals.open_batches, batch_ids)),
@@ -538,8 +538,15 @@ def totals_notes(totals: GroupedTotals, batch_ids: Sequence[str] = ()) -> list[N
     ]
 
 
-def outcome_notes(total: Tally) -> list[str]:
-    counts = {"refused": total.refused, "failed": total.failed, "interrupted": total.interrupted}
+def outcome_notes(totals: GroupedTotals) -> list[str]:
+    """Count what went wrong, which an early stop's refusals did not."""
+    total = totals.total
+    spared = sum(calls for each, calls in totals.refusals.items() if each.reason == STOPPED_EARLY)
+    counts = {
+        "refused": total.refused - spared,
+        "failed": total.failed,
+        "interrupted": total.interrupted,
+    }
     listed = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items() if count)
     return [f"Calls that did not succeed: {listed}."] if listed else []
 

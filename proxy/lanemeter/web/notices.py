@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from lanemeter.budgets.limits import BudgetStatus, Pause
 from lanemeter.calls import Call, Details, to_datetime
+from lanemeter.cases import STOPPED_EARLY
 from lanemeter.ledger.ledger import now_us
 from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.run_states import RUNNING_US, RunState
@@ -209,6 +210,8 @@ def _stopped_cases(overview: Overview) -> dict[Stop, list[Case]]:
     stopped: dict[Stop, list[Case]] = {}
     for case in overview.cases:
         for stop in case.stops:
+            if stop.reason == STOPPED_EARLY:
+                continue
             if stop.reason != "failed" or case.last_started_us < retried_after_us:
                 stopped.setdefault(stop, []).append(case)
     return stopped

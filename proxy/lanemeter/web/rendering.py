@@ -133,6 +133,7 @@ STATE_BADGES: MappingProxyType[State, Badge] = MappingProxyType(
         "paused": Badge("paused", "warn"),
         "running": Badge("running", "busy"),
         "killed": Badge("killed", "bad"),
+        "stopped_early": Badge("stopped early"),
         "cut_short": Badge("cut short", "bad"),
         "ended": Badge("ended"),
     }

@@ -265,7 +265,7 @@ def _notices(
 def _remarks(overview: Overview, receipt: Receipt | None) -> list[str]:
     """Return what is worth knowing, but needs no action."""
     report = overview.totals
-    remarks = outcome_notes(report.total)
+    remarks = outcome_notes(report)
     remarks += [note.text for note in refusal_notes(report)]
     remarks += [" ".join(note).strip() for note in throttling_notes(overview)]
     remarks += undelivered_notes(report.total)
