@@ -22,7 +22,7 @@ async def test_what_is_known_of_a_runs_cases(ledger):
     await ledger.record_cases([CaseReport("r", "crashed", 1, "error"), CaseReport("s", "c", 1, "finished")])
     await ledger.record([pending(0, run="r", case="0"), pending(1, run="r", lane="judge")])
     assert ledger.reader.sample_scores(["r", "s"], {}) == {("r", ""): {(1,): 2, (0.25,): 1}}
-    assert [report.score for report in ledger.reader.case_reports("r", case="2")] == [0.25]
+    assert [report.score for report in ledger.reader.case_reports("r", ids=["2"])] == [0.25]
     assert [ledger.reader.has_finished_case(run) for run in "rs"] == [False, True]
     assert [ledger.reader.has_case_in_lane("r", lane) for lane in ("agent", "judge")] == [True, False]
 

@@ -98,7 +98,7 @@ async def test_the_arms_and_trials_of_format_2_are_set_apart_with_the_same_total
         unnamed = {(0.5,): 1, (1,): 1, (0.25,): 1}
         assert ledger.reader.sample_scores(["r"], {}) == {("r", "x"): {(0, 1): 1}, ("r", ""): unnamed}
         assert sorted(ledger.reader.called_arms(["r", "other"])) == [("r", "x"), ("r", "y")]
-        endings = [(each.arm, each.ended) for each in ledger.reader.case_reports("r", case="both")]
+        endings = [(each.arm, each.ended) for each in ledger.reader.case_reports("r", ids=["both"])]
         assert endings == [("", "finished"), ("x", "finished"), ("y", "finished")]
 
 

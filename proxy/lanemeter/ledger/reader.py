@@ -47,7 +47,14 @@ _CAME_BEFORE_THE_SCORE = f"""
 """
 
 
-def _last_calls_unanswered(among: str = "TRUE") -> str:
+def _of_cases(runs: Collection[str], ids: Collection[str] | None) -> tuple[str, list[list[str]]]:
+    """Return the condition and arguments for these runs' cases, or for some ids in them."""
+    if ids is None:
+        return "run = ANY($1)", [list(runs)]
+    return 'run = ANY($1) AND "case" = ANY($2)', [list(runs), list(ids)]
+
+
+def _last_calls_unanswered(of_cases: str, among: str = "TRUE") -> str:
     """Return SQL for each lane's last call in a case's last attempt, if that call got no answer."""
     # Only a case with an unanswered call can have been stopped by one, and an index finds those.
     # The OFFSET has each one's attempt found once, and not again for each of its calls.
@@ -56,7 +63,7 @@ def _last_calls_unanswered(among: str = "TRUE") -> str:
             SELECT id FROM calls WHERE {_OF_CANDIDATE} AND {among} ORDER BY attempt DESC, id LIMIT 1
         ) AS first_id
         FROM (
-            SELECT DISTINCT run, "case", arm FROM calls WHERE run = ANY($1) AND {IS_UNANSWERED}
+            SELECT DISTINCT run, "case", arm FROM calls WHERE {of_cases} AND {IS_UNANSWERED}
         ) AS candidates
         LIMIT {2**62} OFFSET 0
     """
@@ -70,15 +77,19 @@ def _last_calls_unanswered(among: str = "TRUE") -> str:
     """
 
 
-# A retry that succeeds does not revive the score that was given for the failure.
-_STOPPED_CASES = f"""
-    SELECT last_calls.run, last_calls."case", COALESCE(case_reports.arm, last_calls.arm), score
-    FROM (
-        {_last_calls_unanswered()} UNION {_last_calls_unanswered(_CAME_BEFORE_THE_SCORE)}
-    ) AS last_calls
-    LEFT JOIN case_reports ON {IS_REPORT_OF.format(calls="last_calls")}
-    WHERE score IS NULL OR NOT ({IS_OWN_RESULT})
-"""
+def _stopped_cases(of_cases: str) -> str:
+    # A retry that succeeds does not revive the score that was given for the failure.
+    return f"""
+        SELECT last_calls.run, last_calls."case", COALESCE(case_reports.arm, last_calls.arm), score
+        FROM (
+            {_last_calls_unanswered(of_cases)}
+            UNION {_last_calls_unanswered(of_cases, _CAME_BEFORE_THE_SCORE)}
+        ) AS last_calls
+        LEFT JOIN case_reports ON {IS_REPORT_OF.format(calls="last_calls")}
+        WHERE score IS NULL OR NOT ({IS_OWN_RESULT})
+    """
+
+
 # An error stands, unless the case was tried again and then scored.
 _RUNS_WITH_ERRORS = f"""
     SELECT DISTINCT run FROM case_reports
@@ -268,10 +279,9 @@ class LedgerReader(CallReader):
     def run_states(self, runs: Collection[str], now_us: int) -> dict[str, RunState]:
         return read_run_states(self._database, runs, now_us)
 
-    def case_reports(self, *runs: str, case: str | None = None) -> list[CaseReport]:
-        """Return the latest ending and scores of each case of these runs, or of one id in them."""
-        where = "run = ANY($1)" if case is None else 'run = ANY($1) AND "case" = $2'
-        arguments = [list(runs)] if case is None else [list(runs), case]
+    def case_reports(self, *runs: str, ids: Collection[str] | None = None) -> list[CaseReport]:
+        """Return the latest ending and scores of each case of these runs, or of some ids."""
+        where, arguments = _of_cases(runs, ids)
         named: dict[tuple[str | None, str, str], dict[str, float]] = {}
         sql = f"{tables.NAMED_SCORES.select} WHERE {where}"
         for run, id_, arm, name, score, _ in self._database.fetch(sql, *arguments):
@@ -321,14 +331,17 @@ class LedgerReader(CallReader):
         """
         return [(run, arm) for run, arm in self._database.fetch(sql, list(runs))]
 
-    def stopped_cases(self, runs: Collection[str]) -> dict[CaseKey, float | None]:
+    def stopped_cases(
+        self, runs: Collection[str], ids: Collection[str] | None = None
+    ) -> dict[CaseKey, float | None]:
         """Return the cases whose scores cannot count, each with its headline score if it has one.
 
         Such a case is `never_started` or `cut_short`: its last call in some lane got no answer. It
         may also have been so when it was scored. A scored case whose own request the provider
         rejected is not among them.
         """
-        found = self._database.fetch(_STOPPED_CASES, list(runs))
+        where, arguments = _of_cases(runs, ids)
+        found = self._database.fetch(_stopped_cases(where), *arguments)
         return {CaseKey(run, case, arm): score for run, case, arm, score in found}
 
     def partial_runs(self, runs: Collection[str]) -> set[str]:
@@ -364,6 +377,10 @@ class LedgerReader(CallReader):
         """Return whether the run's harness has reported any case as finished."""
         sql = "SELECT 1 FROM case_reports WHERE run = $1 AND ended = 'finished' LIMIT 1"
         return bool(self._database.fetch(sql, run))
+
+    def has_baseline(self, run: str) -> bool:
+        """Return whether any report of the run `shows_baseline`."""
+        return bool(self._database.fetch(f"SELECT 1 WHERE {HAS_UNNAMED_ARM.format(run='$1')}", run))
 
     def has_case_in_lane(self, run: str | None, lane: str) -> bool:
         """Return whether a call of this lane names a case of the run."""

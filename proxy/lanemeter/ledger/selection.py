@@ -93,10 +93,11 @@ class Selection:
     runs: tuple[str, ...] | None = None  # any of these
     after_id: str | None = None
     arm: str | None = None
+    cases: tuple[str, ...] | None = None  # any of these ids. With no `run`, in the calls of no run.
 
     @property
     def names_runs(self) -> bool:
-        return self.run is not None or self.runs is not None
+        return self.run is not None or self.runs is not None or self.cases is not None
 
 
 class CallSum(Struct, gc=False, kw_only=True):
@@ -327,6 +328,10 @@ class _Where:
                 conditions.append(f"{name} = {self.parameter(value)}")
         if selection.runs is not None:
             conditions.append(f"{run} = ANY({self.parameter(list(selection.runs))})")
+        if selection.cases is not None:
+            conditions.append(f'"case" = ANY({self.parameter(list(selection.cases))})')
+            if selection.run is None:
+                conditions.append("run IS NULL")
         self.sql = " AND ".join(conditions)
 
     def parameter(self, value: object) -> str:
@@ -451,7 +456,7 @@ class CallReader:
 
         It is if no run is named, or for a whole run that has a quarter of the ledger's calls.
         """
-        if selection.run is None or selection.case is not None:
+        if selection.run is None or selection.case is not None or selection.cases is not None:
             return not selection.names_runs
         run = Bucket("run", selection.run)
         calls = {

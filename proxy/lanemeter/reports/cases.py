@@ -272,6 +272,7 @@ class Cases:
         self.uncalled: list[Case] = []  # scored, but with none of these calls
         self.judged_runs: set[str | None] = set()  # runs with a judge call that names its case
         self.reporting_runs: set[str | None] = set()  # runs with a case reported as finished
+        self.baseline_runs: set[str | None] = set()  # runs with a report that `shows_baseline`
         self.is_truncated = False  # only the latest `max_cases` were kept
         self._max_cases = max_cases
         self._without_case: dict[str, dict[str, Tally]] = {}  # by arm and lane
@@ -356,7 +357,7 @@ class Cases:
 
         That arm may be known only from a report, as after an import.
         """
-        with_baseline = {report.run for report in reports if report.shows_baseline}
+        self.baseline_runs.update(report.run for report in reports if report.shows_baseline)
         named = (key for key in self.by_key if key[2])
         reported = {report.key for report in reports if report.arm}
         failed = {report.key for report in reports if report.ended == "error"}
@@ -366,7 +367,7 @@ class Cases:
         half_named: set[str | None] = set()  # the runs in which such calls were moved
         for (run, name), arms in arms_by_id.items():
             part = self.by_key.get((run, name, ""))
-            if part is None or run in with_baseline or part.key in failed:
+            if part is None or run in self.baseline_runs or part.key in failed:
                 continue
             cases = {arm: self.by_key.get((run, name, arm)) for arm in arms}
             lanes = {arm: case.lanes if case else () for arm, case in cases.items()}
@@ -492,9 +493,11 @@ def close_cases(ledger: LedgerReader, cases: Cases, selection: Selection) -> Non
             if ledger.has_case_in_lane(run, JUDGE_LANE):
                 cases.judged_runs.add(run)
     runs = [selection.run] if selection.run else cases.runs
-    if selection.case is not None:
+    ids = selection.cases if selection.case is None else (selection.case,)
+    if ids is not None:
         cases.reporting_runs.update(run for run in runs if ledger.has_finished_case(run))
-    cases.close(ledger.case_reports(*runs, case=selection.case), ledger.stopped_cases(runs))
+        cases.baseline_runs.update(run for run in runs if ledger.has_baseline(run))
+    cases.close(ledger.case_reports(*runs, ids=ids), ledger.stopped_cases(runs, ids))
     cases.keep_lane(selection.lane)
 
 
