@@ -48,6 +48,7 @@ def to_format_2(path):
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
         database.executescript("""
             DROP TABLE case_starts;
+            DROP TABLE ledger_id;
             DROP TABLE paces;
             DROP TABLE run_checks;
             DROP TABLE named_scores;

@@ -15,6 +15,7 @@ of these endings that applies:
 - `finished`: it reached its end in one go.
 """
 
+import hashlib
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple, get_args
 
@@ -43,6 +44,13 @@ class CaseKey(NamedTuple):
     run: str | None
     case: str
     arm: str = ""
+
+
+def case_trace(ledger_id: str, run: str | None, case: str, arm: str) -> tuple[str, str]:
+    """Return the ids of a case's trace and of its span, which are the same in every proxy."""
+    identity = "\t".join((ledger_id, run or "", case, arm))
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    return digest[:32], digest[32:48]
 
 
 def show_case(case: str, arm: str) -> str:

@@ -34,6 +34,7 @@ async def test_a_copy_carries_every_table_and_can_be_repeated_in_both_directions
         await ledger.record_run("r", expected_cases=3, bypassed={"host": 2})
         await ledger.record_check("r", RunCheck("base", "5%", may_stop_early=True))
         await ledger.note_file("p", "file", "{}")
+        assert await ledger.id() == await ledger.id()
         assert (await site.cli("ledger", "copy", ledger_url, backup_path))[1].startswith("Copied 2 of 2 calls")
         assert await contents(backup_path) == await contents(ledger_url)
 

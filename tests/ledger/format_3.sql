@@ -132,6 +132,10 @@ CREATE TABLE lanemeter_version (version INTEGER PRIMARY KEY);
 INSERT INTO "lanemeter_version" VALUES(1);
 INSERT INTO "lanemeter_version" VALUES(2);
 INSERT INTO "lanemeter_version" VALUES(3);
+CREATE TABLE ledger_id (
+    only_row BIGINT PRIMARY KEY,
+    id TEXT NOT NULL
+) WITHOUT ROWID;
 CREATE TABLE named_scores (
     run TEXT  NOT NULL,
     "case" TEXT  NOT NULL,

@@ -71,6 +71,7 @@ _COPIED_TABLES = (
     tables.EXPECTED_CASES,
     tables.BATCH_FILES,
     replace(tables.RUN_CHECKS, merge=tables.KEEP),
+    tables.LEDGER_ID,
     replace(tables.HALTS, merge=tables.KEEP),
     replace(tables.HISTORIES, merge=tables.KEEP),
     replace(tables.RUN_COUNTS, merge=tables.LARGER),
@@ -286,6 +287,12 @@ class Ledger:
         await self._database.write("DELETE FROM process_notes WHERE process = $1", process)
 
     # The whole ledger
+
+    async def id(self) -> str:
+        """Return the random id that the first process to ask gave this ledger."""
+        await self._database.write(tables.LEDGER_ID.upsert, 1, secrets.token_hex(8))
+        [(_, ledger_id)] = await self._database.fetch(tables.LEDGER_ID.select)
+        return str(ledger_id)
 
     async def tidy(self) -> None:
         await self._database.tidy()

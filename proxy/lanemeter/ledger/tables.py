@@ -166,6 +166,7 @@ LABELLED_MODELS = f"SELECT DISTINCT model FROM totals WHERE model <> '{OTHER_MOD
 HISTORIES = Table("histories", ("name", "history"), key=("name",))
 CASE_STARTS = Table("case_starts", (*_CASE, "started_us"), key=_CASE, merge=LARGER)
 PACES = Table("paces", ("name", "used_until_us"), key=("name",), merge=ADD)
+LEDGER_ID = Table("ledger_id", ("only_row", "id"), key=("only_row",), merge=KEEP)
 HALTS = Table("halts", ("run", "budget", "bucket", "unit", "limit"), key=("run", "budget"))
 TOP_UPS = Table(
     "top_ups",

@@ -14,6 +14,12 @@ CREATE TABLE paces (
     used_until_us BIGINT NOT NULL
 ) {clustered};
 
+-- Keeps the traces of two ledgers apart, where their runs have the same name.
+CREATE TABLE ledger_id (
+    only_row BIGINT PRIMARY KEY,
+    id TEXT NOT NULL
+) {clustered};
+
 -- Finds the cases that may have been cut short, without reading the calls that were answered.
 CREATE INDEX calls_unanswered ON calls (run, "case") WHERE outcome IN ('refused', 'failed', 'interrupted');
 
