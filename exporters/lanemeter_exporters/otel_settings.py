@@ -1,7 +1,7 @@
 """The OTEL_* variables, checked without importing OpenTelemetry.
 
 The SDK reads most of them itself, but given a bad one it would raise, log a header's secret, or
-drop every span. These checks are apart from otel.py, which is imported only if spans are on.
+drop everything. These checks are apart from the exporters, which are imported only if they are on.
 """
 
 import logging
@@ -9,10 +9,11 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from lanemeter.errors import UserError
 
-log = logging.getLogger("lanemeter.spans")
+log = logging.getLogger("lanemeter.otlp")
 
 _HOST = r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?"
 # The SDK accepts no quote, comma, semicolon or backslash in a value.
@@ -20,6 +21,7 @@ _HEADER = r"\s*[\w.-]+\s*=[ !#-+\--:<-\[\]-~]*"
 _SAMPLERS = "(parentbased_)?(always_on|always_off|traceidratio)"
 _TLS_FILES = ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
 _WHOLE_NUMBER = r"[1-9]\d{0,8}"
+_MILLISECONDS = "whole milliseconds above 0"
 
 
 @dataclass(frozen=True)
@@ -32,20 +34,24 @@ class SpanSettings:
     cache_write_attribute: str
 
 
+@dataclass(frozen=True)
+class MetricSettings:
+    transport: str
+    interval_ms: int
+    is_delta: bool  # each push has only what is new; otherwise, all since the process started
+
+
 def span_settings(environ: Mapping[str, str]) -> SpanSettings | None:
     """Return the settings, or None if spans are off. Raise UserError for a bad variable."""
-    if not _is_on(environ):
+    transport = _Signal(environ, "TRACES").transport()
+    if transport is None:
         return None
-    transport = _transport(environ)
-    _check_connection(environ, transport)
     _checked(environ, "OTEL_TRACES_SAMPLER", _SAMPLERS, "always_on, always_off or traceidratio")
     _checked(environ, "OTEL_TRACES_SAMPLER_ARG", r"0?\.\d+|0|1(\.0*)?", "a share from 0 to 1")
     queue_size = _checked(
         environ, "OTEL_BSP_MAX_QUEUE_SIZE", _WHOLE_NUMBER, "a whole number above 0"
     )
-    delay_ms = _checked(
-        environ, "OTEL_BSP_SCHEDULE_DELAY", _WHOLE_NUMBER, "whole milliseconds above 0"
-    )
+    delay_ms = _checked(environ, "OTEL_BSP_SCHEDULE_DELAY", _WHOLE_NUMBER, _MILLISECONDS)
     older_name = _checked(environ, "LANEMETER_OTEL_CACHE_CREATION", "true|false", "true or false")
     cache_write = "cache_creation" if older_name == "true" else "cache_write"
     return SpanSettings(
@@ -56,57 +62,73 @@ def span_settings(environ: Mapping[str, str]) -> SpanSettings | None:
     )
 
 
-def _is_on(environ: Mapping[str, str]) -> bool:
-    if environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        return False
-    if not any(map(environ.get, _otlp_names("ENDPOINT"))):
-        return False
-    listed = environ.get("OTEL_TRACES_EXPORTER") or "otlp"
-    exporters = {name.strip() for name in listed.lower().split(",")}
-    if not exporters & {"otlp", "none"}:
-        log.warning(
-            "spans are off: OTEL_TRACES_EXPORTER does not name otlp, "
-            "the one exporter that lanemeter has"
-        )
-    return "otlp" in exporters
+def metric_settings(environ: Mapping[str, str]) -> MetricSettings | None:
+    """Return the settings, or None if no metrics are pushed. Raise UserError for a bad variable."""
+    transport = _Signal(environ, "METRICS").transport()
+    if transport is None:
+        return None
+    interval_ms = _checked(environ, "OTEL_METRIC_EXPORT_INTERVAL", _WHOLE_NUMBER, _MILLISECONDS)
+    temporality = _checked(
+        environ,
+        "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE",
+        "cumulative|delta|lowmemory",
+        "cumulative, delta or lowmemory",
+    )
+    return MetricSettings(
+        transport=transport,
+        interval_ms=int(interval_ms or 60_000),
+        is_delta=temporality in ("delta", "lowmemory"),
+    )
 
 
-def _transport(environ: Mapping[str, str]) -> str:
-    protocol = _otlp(environ, "PROTOCOL", r"\s*(grpc|http/protobuf)\s*", "http/protobuf or grpc")
-    return "grpc" if protocol.strip() == "grpc" else "http"
+@dataclass(frozen=True)
+class _Signal:
+    """The variables of one signal's connection. Each overrides the one for all signals."""
 
+    environ: Mapping[str, str]
+    name: Literal["TRACES", "METRICS"]
 
-def _check_connection(environ: Mapping[str, str], transport: str) -> None:
-    if transport == "grpc":
-        address = "an address with no path, like http://localhost:4317"
-        _otlp(environ, "ENDPOINT", rf"(https?://)?{_HOST}/?", address)
-        _otlp(environ, "COMPRESSION", "gzip|none", "gzip or none")
-    else:
-        _otlp(
-            environ,
-            "ENDPOINT",
-            rf"https?://(\S+@)?{_HOST}(/\S*)?",
-            "a URL like http://localhost:4318",
-        )
-        _otlp(environ, "COMPRESSION", "gzip|deflate|none", "gzip or none")
-    pairs = 'name=value pairs between commas, with " , ; \\ as %XX'
-    _otlp(environ, "HEADERS", rf"{_HEADER}(,{_HEADER})*,?", pairs)
-    _otlp(environ, "TIMEOUT", r"(?=.*[1-9])\d{1,6}(\.\d+)?", "a number of seconds above 0")
-    for setting in _TLS_FILES:
-        for name in _otlp_names(setting):
-            if environ.get(name) and not os.access(environ[name], os.R_OK):
-                raise UserError(f"{name}: cannot read {environ[name]}")
+    def transport(self) -> str | None:
+        """Check the connection, and return http or grpc, or None if the signal is off."""
+        if not self._is_on():
+            return None
+        protocol = self._checked("PROTOCOL", r"\s*(grpc|http/protobuf)\s*", "http/protobuf or grpc")
+        transport = "grpc" if protocol.strip() == "grpc" else "http"
+        if transport == "grpc":
+            address = "an address with no path, like http://localhost:4317"
+            self._checked("ENDPOINT", rf"(https?://)?{_HOST}/?", address)
+            self._checked("COMPRESSION", "gzip|none", "gzip or none")
+        else:
+            url = "a URL like http://localhost:4318"
+            self._checked("ENDPOINT", rf"https?://(\S+@)?{_HOST}(/\S*)?", url)
+            self._checked("COMPRESSION", "gzip|deflate|none", "gzip or none")
+        pairs = 'name=value pairs between commas, with " , ; \\ as %XX'
+        self._checked("HEADERS", rf"{_HEADER}(,{_HEADER})*,?", pairs)
+        self._checked("TIMEOUT", r"(?=.*[1-9])\d{1,6}(\.\d+)?", "a number of seconds above 0")
+        for variable in map(self._variable, _TLS_FILES):
+            path = self.environ.get(variable)
+            if path and not os.access(path, os.R_OK):
+                raise UserError(f"{variable}: cannot read {path}")
+        return transport
 
+    def _is_on(self) -> bool:
+        if self.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+            return False
+        if not self.environ.get(self._variable("ENDPOINT")):
+            return False
+        variable = f"OTEL_{self.name}_EXPORTER"
+        listed = self.environ.get(variable) or "otlp"
+        exporters = {name.strip() for name in listed.lower().split(",")}
+        if not exporters & {"otlp", "none"}:
+            log.warning("no %s are pushed: %s does not name otlp", self.name.lower(), variable)
+        return "otlp" in exporters
 
-def _otlp_names(setting: str) -> tuple[str, str]:
-    return f"OTEL_EXPORTER_OTLP_TRACES_{setting}", f"OTEL_EXPORTER_OTLP_{setting}"
+    def _variable(self, setting: str) -> str:
+        own = f"OTEL_EXPORTER_OTLP_{self.name}_{setting}"
+        return own if self.environ.get(own) else f"OTEL_EXPORTER_OTLP_{setting}"
 
-
-def _otlp(environ: Mapping[str, str], setting: str, pattern: str, expected: str) -> str:
-    """Return an OTLP setting, checked. Its variable for traces overrides the general one."""
-    for_traces, general = _otlp_names(setting)
-    name = for_traces if environ.get(for_traces) else general
-    return _checked(environ, name, pattern, expected)
+    def _checked(self, setting: str, pattern: str, expected: str) -> str:
+        return _checked(self.environ, self._variable(setting), pattern, expected)
 
 
 def _checked(environ: Mapping[str, str], name: str, pattern: str, expected: str) -> str:
