@@ -169,7 +169,7 @@ class Lanemeter(Server):
             async with asyncio.timeout(30):
                 while self._spans.total() < self.answered:
                     await asyncio.sleep(0.1)
-                    self._spans.update(await self.new_spans())
+                    self._spans.update(filter(None, await self.new_spans()))  # a case's span has no call id
 
     async def rows(self):
         async with open_ledger(self.ledger) as ledger:

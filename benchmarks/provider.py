@@ -56,6 +56,10 @@ class Provider:
         self._exports[request.match_info["sender"]].append(body)
         return web.Response(content_type="application/x-protobuf")
 
+    async def discard(self, request):
+        await request.read()
+        return web.Response(content_type="application/x-protobuf")
+
     async def spans(self, request):
         """For each span since the last look, its call id, or null if it has none."""
         exports = map(ExportTraceServiceRequest.FromString, self._exports.pop(request.match_info["sender"], ()))
@@ -71,6 +75,7 @@ async def main():
     application.router.add_post("/v1/chat/completions", provider.chat)
     application.router.add_post("/release", provider.release)
     application.router.add_post("/{sender}/v1/traces", provider.export)
+    application.router.add_post("/{sender}/v1/metrics", provider.discard)
     application.router.add_get("/{sender}/spans", provider.spans)
     runner = web.AppRunner(application, access_log=None)
     await runner.setup()

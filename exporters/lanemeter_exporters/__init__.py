@@ -1,6 +1,7 @@
 """One module for each destination of call records and ledger totals.
 
-prometheus, otel and webhook implement `Exporter`, and `lanemeter.telemetry` hands them each call.
+prometheus, otel, otel_metrics and webhook implement `Exporter`, and `lanemeter.telemetry` hands
+them each call.
 atif and kiln are file formats, for `lanemeter export`.
 """
 

@@ -107,6 +107,7 @@ async def running_proxy(
         calls = CallHandler(
             config=config,
             process=process,
+            ledger_id=await ledger.id(),
             tagger=Tagger(config, run, default_lane),
             router=router,
             gate=gate,
@@ -122,6 +123,7 @@ async def running_proxy(
             ledger=ledger,
             gate=gate,
             run=run,
+            publish_report=exporters.publish_report,
             metrics=exporters.metrics,
             report=partial(serve_report, workers),
             page=partial(serve_page, Site(workers, ledger, config.budget_rules())),

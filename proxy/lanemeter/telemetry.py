@@ -10,28 +10,25 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import aiohttp
 from yarl import URL
 
-from lanemeter.apis.registry import operation_of
 from lanemeter.budgets.balances import TOTAL
 from lanemeter.budgets.limits import FLAG_PREFIX, Budget, BudgetStatus, Pause
 from lanemeter.calls import SECOND_US, UNTAGGED, Call
+from lanemeter.cases import CaseReport
 from lanemeter.config.settings import Alert, Config
 from lanemeter.errors import UserError
 from lanemeter.ledger.database import LedgerError
 from lanemeter.ledger.ledger import Ledger, now_us
 from lanemeter.live_runs import LiveRun
+from lanemeter.otlp import Otlp, otlp_exporters
 from lanemeter.state import ProxyState
 from lanemeter_exporters import Exporter
-from lanemeter_exporters.otel_settings import span_settings
 from lanemeter_exporters.prometheus import DeliveryCounts, LedgerSnapshot, Metrics, RunsSnapshot
 from lanemeter_exporters.webhook import Receiver, Webhook, webhook_url
-
-if TYPE_CHECKING:
-    from lanemeter_exporters.otel import Spans
 
 log = logging.getLogger("lanemeter.telemetry")
 
@@ -55,7 +52,7 @@ class Telemetry:
     exporters: Sequence[Exporter]
     faults: Counter[str]  # by exporter's name
     prometheus: Metrics
-    spans: "Spans | None"
+    otlp: Otlp
     webhooks: Sequence[Webhook]
     read_threads: Executor
     shows_runs: bool = False  # `serve` does, and a `run` shows only itself
@@ -76,6 +73,11 @@ class Telemetry:
             except Exception as error:  # noqa: BLE001 - no call may fail because of an exporter
                 self._count_fault(exporter, error)
 
+    def publish_report(self, report: CaseReport) -> None:
+        """Pass on that the ledger has a new ending or score of a case."""
+        if self.otlp.cases:
+            self.otlp.cases.note_report(report)
+
     async def metrics(self, accept: str) -> tuple[bytes, str]:
         """Return the body and content type of GET /metrics."""
         reading = asyncio.get_running_loop().run_in_executor(self.read_threads, self._read_ledger)
@@ -84,8 +86,8 @@ class Telemetry:
         except (LedgerError, TimeoutError):
             snapshot = None
         deliveries = DeliveryCounts(
-            spans_exported=self.spans.exported if self.spans else 0,
-            spans_dropped=self.spans.dropped if self.spans else 0,
+            spans_exported=self.otlp.spans.exported if self.otlp.spans else 0,
+            spans_dropped=self.otlp.spans.dropped if self.otlp.spans else 0,
             webhook_failures=sum(webhook.failures for webhook in self.webhooks),
         )
         return await self.prometheus.render(snapshot, deliveries, accept)
@@ -133,13 +135,12 @@ async def telemetry(
     webhooks = _webhooks(config, _AlertLedger(ledger, read_threads, shows_runs), budgets, state)
     async with AsyncExitStack() as stack:
         stack.callback(read_threads.shutdown, wait=False, cancel_futures=True)
-        exporters: list[Exporter] = []
-        spans = _spans(config)
-        if spans:
-            stack.push_async_callback(asyncio.to_thread, spans.close, FLUSH_SECONDS)
-            exporters.append(spans)  # first, so that the metrics can point to a call's trace
+        otlp = await stack.enter_async_context(
+            otlp_exporters(config, ledger, state, under_run=run is not None)
+        )
+        exporters = otlp.exporters  # first, so that the metrics can point to a call's trace
         lanes = (*config.lane_names, UNTAGGED)
-        metrics = Metrics(lanes, budgets, state, spans.is_traced if spans else None)
+        metrics = Metrics(lanes, budgets, state, otlp.spans.is_traced if otlp.spans else None)
         exporters.append(metrics)
         if webhooks:
             await stack.enter_async_context(_watching(webhooks, config.ca_bundle))
@@ -150,23 +151,11 @@ async def telemetry(
             exporters=exporters,
             faults=state.faults,
             prometheus=metrics,
-            spans=spans,
+            otlp=otlp,
             webhooks=webhooks,
             read_threads=read_threads,
             shows_runs=shows_runs,
         )
-
-
-def _spans(config: Config) -> "Spans | None":
-    settings = span_settings(os.environ)
-    if settings is None:
-        return None
-    try:
-        from lanemeter_exporters.otel import Spans
-
-        return Spans(settings, config.providers, operation_of)
-    except Exception as error:  # the SDK raises its own types for variables that we do not check
-        raise UserError(f"cannot export spans with these OTEL_* variables: {error}") from error
 
 
 def _webhooks(

@@ -113,7 +113,7 @@ def test_time_to_empty_follows_a_sweep_that_has_just_begun(tmp_path):
 
 
 def test_links_to_traces_search_attributes_that_spans_have():
-    source = (ROOT / "exporters/lanemeter_exporters/otel.py").read_text()
+    source = (ROOT / "exporters/lanemeter_exporters/otel_spans.py").read_text()
     urls = re.findall(r'"(/explore[^"]*)"', json.dumps(BOARDS["health"]))
     searches = [json.loads(parse_qs(urlsplit(url).query)["panes"][0])["a"]["queries"][0]["query"] for url in urls]
     names = {re.match(r"\{ span\.(\S+) =", search)[1] for search in searches}

@@ -1,84 +1,20 @@
 import asyncio
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
-from aiohttp import web
 from msgspec.structs import replace
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
+from exporters.collectors import ENDPOINT, attributes
 from exporters.scrapes import scrape
 from lanemeter.budgets.settlement import interrupt
 from lanemeter.config.loading import load_config
 from lanemeter.errors import UserError
 from lanemeter.state import ProxyState
 from lanemeter.telemetry import telemetry
-from lanemeter_exporters.otel_settings import span_settings
+from lanemeter_exporters.otel_settings import metric_settings, span_settings
 from rig import DONE, answer, budget, counts, delta, eventually, prompt, unused_port
-
-ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
-
-
-def plain(value):
-    kind = value.WhichOneof("value")
-    return [plain(each) for each in value.array_value.values] if kind == "array_value" else getattr(value, kind)
-
-
-def attributes(holder):
-    return {item.key: plain(item.value) for item in holder.attributes}
-
-
-class Collector:
-    def __init__(self):
-        self.spans, self.resource, self.headers, self.status = [], None, None, 200
-        self.posts = 0
-        self.listening = asyncio.Event()
-        self.listening.set()
-
-    def take(self, export, headers):
-        [batch] = export.resource_spans
-        self.resource, self.headers = attributes(batch.resource), headers
-        self.spans += batch.scope_spans[0].spans
-        return messages.ExportTraceServiceResponse()
-
-    def Export(self, request, context):  # noqa: N802 - gRPC's name
-        return self.take(request, dict(context.invocation_metadata()))
-
-    async def post(self, request):
-        self.posts += 1
-        await self.listening.wait()
-        if self.status == 200:
-            self.take(messages.ExportTraceServiceRequest.FromString(await request.read()), request.headers)
-        return web.Response(status=self.status)
-
-    async def got(self, count):
-        await eventually(lambda: len(self.spans) >= count)
-        return self.spans
-
-
-@pytest.fixture
-async def collector(request, aiohttp_server, monkeypatch):
-    """Over HTTP, or over the protocol given as its parameter. Name it before `site`, so that it outlives the proxy."""
-    sink, protocol = Collector(), getattr(request, "param", "http/protobuf")
-    if protocol == "grpc":
-        server = grpc.server(ThreadPoolExecutor(1))
-        service.add_TraceServiceServicer_to_server(sink, server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-    else:
-        application = web.Application(client_max_size=2**24)
-        application.router.add_post("/v1/traces", sink.post)
-        port = (await aiohttp_server(application)).port
-    monkeypatch.setenv(ENDPOINT, f"http://127.0.0.1:{port}")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
-    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
-    yield sink
-    if protocol == "grpc":
-        server.stop(0).wait()
 
 
 @pytest.mark.parametrize("collector", ["http/protobuf", pytest.param("grpc", marks=pytest.mark.slow)], indirect=True)
@@ -97,7 +33,9 @@ async def test_a_call_is_one_span_in_the_callers_trace_sent_by_the_time_the_prox
     await site.call(lane="judge", run="r", case="c", headers=headers)
     await site.stop()
 
-    [span], [row] = collector.spans, await site.rows()
+    [span], [case], [row] = collector.named("chat m"), collector.named("case"), await site.rows()
+    assert case.trace_id != span.trace_id
+    assert "gen_ai.client.inference.duration" in collector.pushes[0]
     assert (span.name, span.kind, span.status.code) == ("chat m", Span.SPAN_KIND_CLIENT, Status.STATUS_CODE_UNSET)
     assert (span.trace_id.hex(), span.parent_span_id.hex(), span.span_id.hex()) == ("ab" * 16, "0c" * 8, row.id[-16:])
     assert span.start_time_unix_nano == row.started_us * 1000
@@ -107,7 +45,7 @@ async def test_a_call_is_one_span_in_the_callers_trace_sent_by_the_time_the_prox
     assert found == {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "openai",
-        "gen_ai.conversation.id": "c",
+        "gen_ai.conversation.id": f"c@{case.trace_id.hex()[:16]}",
         "gen_ai.request.model": "m",
         "gen_ai.request.max_tokens": 100,
         "gen_ai.response.id": "c-1",
@@ -277,11 +215,15 @@ def test_a_proxy_does_not_load_opentelemetry_until_it_needs_it():
         ("OTEL_TRACES_SAMPLER_ARG", "10%"),
         ("OTEL_BSP_MAX_QUEUE_SIZE", "-1"),
         ("OTEL_BSP_SCHEDULE_DELAY", "1s"),
+        ("OTEL_EXPORTER_OTLP_METRICS_HEADERS", "a=1;b=secret"),
+        ("OTEL_METRIC_EXPORT_INTERVAL", "0"),
+        ("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "both"),
     ],
 )
 def test_a_bad_variable_is_named_and_its_value_is_not_repeated(name, value):
+    settings = metric_settings if "METRIC" in name else span_settings
     with pytest.raises(UserError, match=f"^{name}: ") as raised:
-        span_settings({ENDPOINT: "http://127.0.0.1:1", name: value})
+        settings({ENDPOINT: "http://127.0.0.1:1", name: value})
     assert "secret" not in str(raised.value)
 
 
@@ -298,3 +240,14 @@ async def test_a_variable_that_the_library_cannot_take_stops_start_up_without_a_
     site.env = {ENDPOINT: f"http://127.0.0.1:{unused_port()}"} | variables
     status, _, errors = await site.cli("serve", "--port", 0)
     assert status == 2 and list(variables)[-1] in errors and "Traceback" not in errors
+
+
+async def test_a_variable_that_is_meant_for_the_harness_only_warns_a_run(collector, site, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_jaeger_remote")
+    monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "10")
+    await site.serve(run="r")
+    assert (await site.call()).status == 200
+    await eventually(lambda: collector.pushes)
+    [warning] = caplog.messages
+    assert "no spans" in warning and "OTEL_TRACES_SAMPLER" in warning
+    assert collector.spans == []

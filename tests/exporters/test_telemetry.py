@@ -32,7 +32,7 @@ class Broken:
 def test_an_exporter_that_raises_is_counted_and_logged_once_and_the_next_still_gets_the_call(caplog):
     recorder = Recorder()
     exporters = Telemetry(
-        None, (), [Broken(), recorder], Counter(), prometheus=None, spans=None, webhooks=(), read_threads=None
+        None, (), [Broken(), recorder], Counter(), prometheus=None, otlp=None, webhooks=(), read_threads=None
     )
     call = Call(id="1", started_us=0, lane="agent", provider="openai", api="chat")
     exporters.publish(call)

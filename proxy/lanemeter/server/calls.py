@@ -27,6 +27,7 @@ from lanemeter.apis.common.request import ask_for_usage
 from lanemeter.apis.registry import Route
 from lanemeter.budgets.settlement import RELEASED, charge, interrupt, refuse
 from lanemeter.calls import Call, RequestEstimate
+from lanemeter.cases import case_trace
 from lanemeter.config.settings import Config
 from lanemeter.errors import UserError
 from lanemeter.ledger.database import LedgerError
@@ -70,6 +71,7 @@ class CallHandler:
 
     config: Config
     process: str
+    ledger_id: str
     tagger: Tagger
     router: Router
     gate: Gate
@@ -177,7 +179,7 @@ class CallHandler:
     ) -> Call:
         """Return the call's row, without the id and the start time that the gate gives it."""
         tags = request.tags
-        trace_id, parent_span_id = trace_parent(request.headers)
+        trace_id, parent_span_id = self._trace_of(request)
         return Call(
             id="",
             started_us=0,
@@ -196,9 +198,19 @@ class CallHandler:
             output_cap=estimate.output_cap,
             streamed=estimate.streamed,
             process=self.process,
-            trace_id=trace_id or f"{random.getrandbits(128):032x}",
+            trace_id=trace_id,
             parent_span_id=parent_span_id,
         )
+
+    def _trace_of(self, request: ApiRequest) -> tuple[str, str | None]:
+        """Return the ids of a call's trace and parent span: the caller's, or else its case's."""
+        trace_id, parent_span_id = trace_parent(request.headers)
+        if trace_id:
+            return trace_id, parent_span_id
+        tags = request.tags
+        if tags.case:
+            return case_trace(self.ledger_id, tags.run, tags.case, tags.arm)
+        return f"{random.getrandbits(128):032x}", None
 
     async def _hold(self, request: ApiRequest, call: Call, estimate: RequestEstimate) -> Call:
         """Return the pending row once its hold has committed. Raise Rejection if it is refused."""

@@ -84,6 +84,7 @@ class OwnRoutes:
     ledger: Ledger
     gate: Gate
     run: str | None  # under `lanemeter run`, all that a harness posts joins this run
+    publish_report: Callable[[CaseReport], None]
     metrics: Callable[[str], Awaitable[tuple[bytes, str]]]  # from Accept to a body and its type
     report: Callable[[web.BaseRequest, RequestTarget], Awaitable[web.Response]]
     page: Callable[[web.BaseRequest, RequestTarget, Access], Awaitable[web.Response]]
@@ -181,6 +182,7 @@ class OwnRoutes:
         reports = [report] if report.arm else await self._in_arms(report, by_client=by_client)
         await self.ledger.record_cases(reports)
         self.state.has_new_report.set()
+        self.publish_report(report)
         for each in reports if report.ended else ():
             self.gate.note_ending(Bucket("case", each.run, each.case, arm=each.arm))
 
