@@ -77,7 +77,7 @@ class SpanBuilder:
         # Phoenix lists a span by these three, and shows the rest only once it is opened.
         attributes: Attributes = {
             "openinference.span.kind": "CHAIN",
-            "input.value": ": ".join(filter(None, (case.run, show_case(case.name, case.arm)))),
+            "input.value": " in ".join(filter(None, (show_case(case.name, case.arm), case.run))),
             "output.value": "calls that named no arm" if span.part_of else _summary(case),
             **self._identity(case.run, case.name, case.arm),
         }
@@ -140,6 +140,7 @@ def _call_attributes(call: Call) -> Attributes:
         "error.type": error_type(call),
         "lanemeter.call.id": call.id,
         "lanemeter.lane": call.lane,
+        "metadata.lane": call.lane,  # which Phoenix shows beside a call, and as a column
         "lanemeter.outcome": call.outcome,
         "lanemeter.budget": call.budget,
         "lanemeter.cost.basis": call.cost_basis,
@@ -187,15 +188,15 @@ def _figures(prefix: str, tally: Tally) -> Attributes:
 
 
 def _summary(case: Case) -> str:
-    """Return words such as "finished, score 1, $0.30 (agent $0.20, judge $0.10)"."""
-    ending = case.ending.replace("_", " ")
-    parts = [f"{ending} ({why_stopped(case.stops)})" if case.stops else ending]
-    if case.score is not None:
-        parts.append(f"score {show_score(case.score)}")
-    cost = show_cost(case.total)
-    lanes = [f"{lane} {show_cost(case.lanes[lane])}" for lane in sorted(case.lanes, key=lane_order)]
-    parts.append(f"{cost} ({', '.join(lanes)})" if lanes else cost)
-    return ", ".join(parts)
+    """Return lines for people. A list of traces shows only the start, so cost and score lead."""
+    score = "" if case.score is None else f"score {show_score(case.score)}"
+    lanes = sorted(case.lanes, key=lane_order)
+    lines = [
+        filter(None, (show_cost(case.total), score, case.ending.replace("_", " "))),
+        (f"{lane} {show_cost(case.lanes[lane])}" for lane in lanes),
+        (f"{name} {show_score(each)}" for name, each in case.scores.items()),
+    ]
+    return "\n".join(filter(None, (*map(", ".join, lines), why_stopped(case.stops))))
 
 
 def _evaluation(name: str | None, score: float, at_ns: int) -> Event:

@@ -69,8 +69,8 @@ async def test_replicas_that_share_a_case_send_one_span_with_all_its_cost(collec
     assert scores(case) == {"score": 1, "brevity": 0.25}
     assert attributes(case) == {
         "openinference.span.kind": "CHAIN",
-        "input.value": "r: c#2 [big]",
-        "output.value": "finished, score 1, $0.30 (agent $0.20, judge $0.10)",
+        "input.value": "c#2 [big] in r",
+        "output.value": "$0.30, score 1, finished\nagent $0.20, judge $0.10\nbrevity 0.25",
         "gen_ai.conversation.id": attributes(calls[0])["gen_ai.conversation.id"],
         "lanemeter.run": "r",
         "lanemeter.case": "c#2",
@@ -123,7 +123,7 @@ async def test_a_span_shows_no_cost_or_score_that_is_not_known(collector, site, 
     assert "$0" not in found["unpriced"]["output.value"] + found["unseen"]["output.value"]
     assert {name: scores(span) for name, span in cases.items() if span.events} == {"unseen": {"score": 1}}
     assert "lanemeter.score" not in found["refused"]
-    assert found["refused"]["output.value"].startswith("cut short (judge refused by cap), $0.10")
+    assert found["refused"]["output.value"] == "$0.10, cut short\nagent $0.10, judge refused\njudge refused by cap"
     assert [name for name, span in cases.items() if span.status.code == Status.STATUS_CODE_ERROR] == ["crashed"]
 
 

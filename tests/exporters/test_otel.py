@@ -60,6 +60,7 @@ async def test_a_call_is_one_span_in_the_callers_trace_sent_by_the_time_the_prox
         "server.port": int(stand_in.url.rpartition(":")[2]),
         "lanemeter.call.id": row.id,
         "lanemeter.lane": "judge",
+        "metadata.lane": "judge",
         "lanemeter.run": "r",
         "lanemeter.case": "c",
         "lanemeter.arm": "b",

@@ -4,10 +4,8 @@ import asyncio
 import os
 import subprocess
 import sys
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import product
 
-import aiohttp
 import anthropic
 import openai
 import pytest
@@ -15,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lanemeter.calls import STANDARD_LANES
 from optin.environments import ENVS, environment
+from optin.servers import phoenix_server, serving
 from rig import eventually, needs_program, needs_shared, table, unused_port
 
 pytestmark = pytest.mark.optin
@@ -36,25 +35,6 @@ def prepare():
         folder = subprocess.check_output([python, "-c", fetch], text=True).strip()
         subprocess.run([python, needs_shared("real-model/to_gguf.py"), folder, partial], check=True)
         partial.rename(GGUF)
-
-
-@asynccontextmanager
-async def serving(site, health_url, *command, **variables):
-    with (site.folder / f"{command[0].name}.log").open("wb") as log:
-        process = await asyncio.create_subprocess_exec(*command, env=os.environ | variables, stdout=log, stderr=log)
-
-    async def healthy():
-        assert process.returncode is None, f"see {log.name}"
-        with suppress(aiohttp.ClientError):
-            return (await site.get("", url=health_url)).status == 200
-
-    try:
-        await eventually(healthy, 300)
-        yield
-    finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
 
 
 async def ask(url, api, stream, question):
@@ -84,17 +64,13 @@ async def three_lanes(site, llama, phoenix):
 
 
 async def check(site):
-    llama_port, phoenix_port = unused_port(), unused_port()
-    llama, phoenix = f"http://127.0.0.1:{llama_port}", f"http://127.0.0.1:{phoenix_port}"
+    llama_port = unused_port()
+    llama = f"http://127.0.0.1:{llama_port}"
     flags = f"--alias smollm2 --host 127.0.0.1 --port {llama_port} -t 1 -c 2048 -np 2 --offline --no-webui --metrics"
-    quiet = dict.fromkeys(("PHOENIX_TELEMETRY_ENABLED", "PHOENIX_ALLOW_EXTERNAL_RESOURCES"), "false")
-    place = {"PHOENIX_HOST": "127.0.0.1", "PHOENIX_PORT": str(phoenix_port), "PHOENIX_WORKING_DIR": str(site.folder)}
-    async with AsyncExitStack() as stack:
-        for server in (
-            serving(site, f"{llama}/health", environment("llama") / "llama-server", "-m", GGUF, *flags.split()),
-            serving(site, f"{phoenix}/healthz", environment("phoenix") / "phoenix", "serve", **quiet, **place),
-        ):
-            await stack.enter_async_context(server)
+    async with (
+        serving(site, f"{llama}/health", environment("llama") / "llama-server", "-m", GGUF, *flags.split()),
+        phoenix_server(site) as phoenix,
+    ):
         rows = await three_lanes(site, llama, phoenix)
         families = text_string_to_metric_families((await site.get("/metrics", url=llama)).body.decode())
         counters = {sample.name: sample.value for family in families for sample in family.samples}
