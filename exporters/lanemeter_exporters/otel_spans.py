@@ -140,7 +140,7 @@ def _call_attributes(call: Call) -> Attributes:
         "error.type": error_type(call),
         "lanemeter.call.id": call.id,
         "lanemeter.lane": call.lane,
-        "metadata.lane": call.lane,  # which Phoenix shows beside a call, and as a column
+        "metadata.lane": call.lane,  # Phoenix shows this as soon as a call is opened
         "lanemeter.outcome": call.outcome,
         "lanemeter.budget": call.budget,
         "lanemeter.cost.basis": call.cost_basis,

@@ -36,8 +36,7 @@ async def phoenix_server(site):
     url = f"http://127.0.0.1:{port}"
     quiet = dict.fromkeys(("PHOENIX_TELEMETRY_ENABLED", "PHOENIX_ALLOW_EXTERNAL_RESOURCES"), "false")
     folders = dict.fromkeys(("PHOENIX_WORKING_DIR", "HOME"), str(site.folder))
+    program = environment("phoenix") / "phoenix"
     place = {"PHOENIX_HOST": "127.0.0.1", "PHOENIX_PORT": str(port)}
-    async with serving(
-        site, f"{url}/healthz", environment("phoenix") / "phoenix", "serve", **quiet, **folders, **place
-    ):
+    async with serving(site, f"{url}/healthz", program, "serve", **quiet, **folders, **place):
         yield url
