@@ -33,7 +33,8 @@ log = logging.getLogger("lanemeter.otlp")
 
 ROUND_SECONDS = 2  # between looks at the ledger; also the wait for more scores after the headline
 UNENDED_QUIET_PERIODS = 10  # a case with no ending may be in a long step that calls no model
-MAX_WAITING_IDS = 10_000  # past this, the longest silent are sent early
+# Past this many, the longest silent are sent early. The rest must fit in the flush at exit.
+MAX_WAITING_IDS = 4000
 IDS_PER_READ = 250
 
 _RunAndId = tuple[str | None, str]  # an id's arms are read together, as one may imply another's
