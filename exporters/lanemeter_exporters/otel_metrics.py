@@ -6,7 +6,7 @@ Calls are counted here, since the SDK's own instruments would cost each call far
 import threading
 import time
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -25,6 +25,7 @@ from lanemeter_exporters.otel_source import (
 )
 
 MAX_SERIES = 200  # then the models of further ones are reported as _OTHER
+COUNTED_AT_ONCE = 64  # which costs each call less CPU than counting it alone
 
 _INFERENCE = ("chat", "text_completion", "generate_content")
 _USAGE = "gen_ai.client.inference.usage"
@@ -98,6 +99,7 @@ class PushedMetrics:
         self._settings = settings
         self._source = source
         self._figures: dict[_Series, _Figures] = {}
+        self._uncounted: deque[Call] = deque()
         self._since_ns = time.time_ns()
         self._lock = threading.Lock()
         self._stopping = threading.Event()
@@ -105,21 +107,10 @@ class PushedMetrics:
         self._thread.start()
 
     def export(self, call: Call) -> None:
-        if call.duration_ms is None:  # it was refused, or its proxy died
-            return
-        operation = self._source.operation_of(call.api)
-        seconds = call.duration_ms / 1000
-        with self._lock:
-            figures = self._figures_of(call, operation)
-            if operation not in _INFERENCE:
-                figures.observe("gen_ai.client.operation.duration", "s", seconds)
-                return
-            figures.observe("gen_ai.client.inference.duration", "s", seconds)
-            if call.streamed and call.first_byte_ms is not None and call.outcome == "ok":
-                first_chunk = call.first_byte_ms / 1000
-                figures.observe("gen_ai.client.inference.time_to_first_chunk", "s", first_chunk)
-            if call.measured:
-                _add_usage(figures, call)
+        self._uncounted.append(call)
+        if len(self._uncounted) >= COUNTED_AT_ONCE:
+            with self._lock:
+                self._count_calls()
 
     def export_late(self, call: Call) -> None:
         operation = self._source.operation_of(call.api)
@@ -133,6 +124,26 @@ class PushedMetrics:
 
     def join(self, wait_seconds: float) -> None:
         self._thread.join(wait_seconds)
+
+    def _count_calls(self) -> None:
+        while self._uncounted:
+            self._count(self._uncounted.popleft())
+
+    def _count(self, call: Call) -> None:
+        if call.duration_ms is None:  # it was refused, or its proxy died
+            return
+        operation = self._source.operation_of(call.api)
+        seconds = call.duration_ms / 1000
+        figures = self._figures_of(call, operation)
+        if operation not in _INFERENCE:
+            figures.observe("gen_ai.client.operation.duration", "s", seconds)
+            return
+        figures.observe("gen_ai.client.inference.duration", "s", seconds)
+        if call.streamed and call.first_byte_ms is not None and call.outcome == "ok":
+            first_chunk = call.first_byte_ms / 1000
+            figures.observe("gen_ai.client.inference.time_to_first_chunk", "s", first_chunk)
+        if call.measured:
+            _add_usage(figures, call)
 
     def _figures_of(self, call: Call, operation: str) -> _Figures:
         error = error_type(call)
@@ -158,6 +169,7 @@ class PushedMetrics:
         histograms: dict[tuple[str, str], list[sdk.HistogramDataPoint]] = defaultdict(list)
         counters: dict[str, list[sdk.NumberDataPoint]] = defaultdict(list)
         with self._lock:
+            self._count_calls()
             times = (self._since_ns, time.time_ns())
             for series, figures in self._figures.items():
                 attributes = self._attributes(series)
