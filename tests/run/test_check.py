@@ -39,14 +39,14 @@ async def _baseline(site):
 async def run(site, *flags, cases=30, score=1, status=0, prefix="c"):
     words = ("run", "--name", "r", "--no-adapters", "--receipt", "r.json", *flags)
     code, _, errors = await site.cli(*words, "--", sys.executable, "-c", HARNESS, prefix, cases, score, status)
-    return code, errors, json.loads((site.folder / "r.json").read_text())
+    return code, " ".join(errors.split()), json.loads((site.folder / "r.json").read_text())
 
 
 async def test_a_stopped_run_passes_though_its_harness_dies_and_can_be_finished(site):
     code, errors, receipt = await run(site, *GATE, "--stop-early")
     assert (code, receipt["verdict"]["stopped_early"], receipt["total"]["score_is_complete"]) == (0, True, False)
     assert len(site.stand_in.seen) <= 20
-    assert "To shuffle them: --mix\nPasses.\nThe exit status is the verdict's. The command's own was 1." in errors
+    assert "To shuffle them: --mix Passes. The exit status is the verdict's. The command's own was 1." in errors
     assert "lanemeter run --name r --no-adapters --receipt r.json " + " ".join(GATE) + " -- " in errors
     _, again, _ = await site.cli("receipt", "r", "--format", "json")
     assert json.loads(again)["verdict"] == receipt["verdict"]

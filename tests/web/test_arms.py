@@ -94,10 +94,12 @@ async def test_each_arm_of_an_id_has_its_own_view_and_the_list_narrows_to_an_arm
     await sweep(site, "r", "x", "1", a=(1, 0), only=(1,))
     await sweep(site, "r", "y", "2", a=(0, 0))
     await sweep(site, "r", "", "4", a=(1,))
-    await record(site, row("judge", "8", run="r", case="only"))  # which belongs to that id's only arm
-    totals = {("a", "x"): 1, ("a", "y"): 2, ("a", ""): 4, ("only", "x"): 9, ("only", ""): 9}
-    for (case, arm), usd in totals.items():
-        page = await visit(site, address(run="r", case=case, arm=arm))
+    await sweep(site, "s", "x", "1", only=(1,))
+    # A call with no arm belongs to its id's only arm, unless its run has a baseline with none.
+    await record(site, row("judge", "8", run="r", case="only"), row("judge", "8", run="s", case="only"))
+    totals = {("r", "a", "x"): 1, ("r", "a", "y"): 2, ("r", "a", ""): 4, ("r", "only", "x"): 1}
+    for (run, case, arm), usd in (totals | {("s", "only", "x"): 9, ("s", "only", ""): 9}).items():
+        page = await visit(site, address(run=run, case=case, arm=arm))
         assert page.parts["tiles"].startswith(f"Total ${usd}.00") and "miss" in page.parts["tiles"]
         assert sum(map(int, re.findall(r"\$(\d+)", page.parts["calls"]))) == usd
     assert "2 cases have this id" in (await visit(site, address(run="r", case="a#2"))).text
