@@ -97,3 +97,21 @@ async def test_budget_list_has_each_limit_once_however_many_processes_have_it(si
         _, output, _ = await site.cli("budget", "list", "--format", "json")
         limits = {each["run"]: each["limit"] for each in json.loads(output)["budgets"] if each["name"] != "team"}
         assert limits == {None: "6", "r": "7"}
+
+
+@pytest.mark.parametrize(
+    ("own", "added"),
+    [
+        ({"per": "run", "calls": 1000}, "Added $1.00 to cap (r). Its limit is $1.10."),
+        ({"per": "run", "usd": 50}, "Added $1.00 to cap (r). Its limit is $1.10."),
+        ({"per": "day", "usd": 50}, "Added $1.00 to cap (r). Its limit is $1.10."),
+        ({"per": "total", "usd": 0.05}, "Added $1.00 to cap (total). Its limit is $1.05."),
+    ],
+)
+async def test_of_two_budgets_with_one_name_a_top_up_raises_the_one_that_ran_out(site, own, added):
+    async with proxy(site, budget(per="run", usd=0.1)), proxy(site, budget(**own), run="r") as run:
+        assert await site.statuses(2, urls=(run.url,)) == {200: 1, 403: 1}
+        _, output, _ = await site.cli("budget", "list", "--run", "r", "--format", "json")
+        assert len(json.loads(output)["budgets"]) == 2
+        _, output, _ = await site.cli("budget", "add", "cap", "1", "--run", "r")
+        assert output.strip() == added

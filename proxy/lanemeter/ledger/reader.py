@@ -167,7 +167,7 @@ class LedgerReader(CallReader):
         """Return each budget as a live proxy has it, else as configured, else as it last ran.
 
         The budgets of one `lanemeter run` count while it lives, and afterwards only when its `run`
-        is asked for.
+        is asked for. A live `serve`'s budget binds that run too, even if one of those has its name.
         """
         sql = f"SELECT definition, process IN ({self._live}) FROM budgets WHERE run IN ('', $1)"
         if not run:
@@ -186,7 +186,9 @@ class LedgerReader(CallReader):
         winners = {}
         for budget in (*ended, *configured, *current):
             winners[budget.name, run or budget.run] = budget
-        return list(winners.values())
+        budgets = list(winners.values())
+        of_serve = {budget.name: budget for budget in current if not budget.run}
+        return budgets + [each for each in of_serve.values() if not any(map(each.repeats, budgets))]
 
     def budgets_of_run(self, run: str, last_started_us: int | None = None) -> list[Budget]:
         """Return the budgets of the proxy that took the run's last call.

@@ -35,6 +35,7 @@ class _Checked(NamedTuple):
     key: LimitKey
     amount: int
     limit: int  # once the amount is added
+    left: int  # before it is added
     is_paused: bool
 
 
@@ -47,17 +48,38 @@ async def add_top_up(ledger: Ledger, configured: Sequence[Budget], request: TopU
 
 
 def _check(ledger: LedgerReader, configured: Sequence[Budget], request: TopUpRequest) -> _Checked:
-    budget = _named(ledger.budgets(configured, request.run), request.budget)
-    unit, amount = _amount(budget, request.amount, request.unit)
+    """Check a top-up. If a run and `serve` both use its name, take the limit that needs it most."""
+    budgets = _named(ledger.budgets(configured, request.run), request.budget, request.run)
+    units = [unit for budget in budgets for unit in budget.limits]
+    bare = request.unit or ("usd" if "usd" in units else units[0])
+    possible = []
+    errors = []
+    for budget in budgets:
+        try:
+            possible.append(_check_budget(ledger, budget, request, bare))
+        except UserError as error:
+            errors.append(error)
+    if not possible:
+        raise errors[0]
+    return min(possible, key=lambda each: (not each.is_paused, each.left))
+
+
+def _check_budget(
+    ledger: LedgerReader, budget: Budget, request: TopUpRequest, bare: Unit
+) -> _Checked:
+    unit, amount = _amount(budget, request.amount, bare, request.unit)
     bucket = _bucket(budget, request.run or budget.run, request.case)
     key = budget.top_up_key(bucket, unit)
     pauses = [pause for pause in ledger.pauses() if pause.budget == budget.name]
     is_paused = any(budget.top_up_key(pause.bucket, pause.unit) == key for pause in pauses)
-    if not is_paused:
-        _check_ids(ledger, budget, bucket)
+    lanes = ledger.balances.of([bucket])[bucket]
+    if not (is_paused or lanes):
+        _check_ids(budget, bucket)
     before = ledger.balances.top_ups().get(key, 0)
     _check_sum(budget, unit, before, amount)
-    return _Checked(budget, key, amount, budget.limits[unit] + before + amount, is_paused)
+    limit = budget.limits[unit] + before
+    left = limit - budget.balance(lanes).spent(unit)
+    return _Checked(budget, key, amount, limit + amount, left, is_paused)
 
 
 def _describe(top_up: _Checked) -> str:
@@ -77,7 +99,8 @@ def _describe(top_up: _Checked) -> str:
     return " ".join(sentences)
 
 
-def _named(budgets: Sequence[Budget], name: str) -> Budget:
+def _named(budgets: Sequence[Budget], name: str, run: str | None) -> list[Budget]:
+    """Return the budgets that a name may mean: one, or a run's own and then `serve`'s."""
     found = [budget for budget in budgets if budget.name == name]
     if not found:
         known = ", ".join(budget.name for budget in budgets) or "none"
@@ -85,19 +108,21 @@ def _named(budgets: Sequence[Budget], name: str) -> Budget:
             f"there is no budget {name!r} (known: {known}). "
             "One given to `lanemeter run` needs --run."
         )
+    if run:
+        return found
     for budget in found:
         if budget.run is None and budget.per not in ("run", "case"):
-            return budget  # it is shared, even if a run has a flag of the same name
+            return [budget]  # it is shared, even if a run has a flag of the same name
     if len(found) > 1 and (found[0].is_flag or found[0].per in ("run", "case")):
         raise UserError(f"several runs have a budget {name!r}; name one with --run")
-    return found[0]
+    return found[:1]
 
 
-def _amount(budget: Budget, typed: str, only_unit: Unit | None) -> tuple[Unit, int]:
+def _amount(budget: Budget, typed: str, bare: Unit, only_unit: Unit | None) -> tuple[Unit, int]:
     text = typed.strip()
     size = text[1:] if text.startswith(("-", "+")) else text
     try:
-        unit, amount = parse_amount(size, bare=only_unit or next(iter(budget.limits)))
+        unit, amount = parse_amount(size, bare)
     except ValueError as error:
         raise UserError(f"amount: {error}") from error
     if unit not in budget.limits:
@@ -118,17 +143,14 @@ def _bucket(budget: Budget, run: str | None, case: str | None) -> Bucket:
     return bucket_of(budget.per, run, case, now_us())
 
 
-def _check_ids(ledger: LedgerReader, budget: Budget, bucket: Bucket) -> None:
-    """Refuse the bucket of calls without an id if it has none, since a flag was then forgotten."""
+def _check_ids(budget: Budget, bucket: Bucket) -> None:
+    """Refuse an unused bucket that lacks an id, since a flag was then forgotten."""
     missing = []
     if budget.per in ("run", "case") and bucket.run is None:
         missing.append("--run")
     if budget.per == "case" and bucket.case is None:
         missing.append("--case")
-    if not missing:
-        return
-    balances = ledger.balances.of([bucket])
-    if not balances[bucket]:
+    if missing:
         flags = " and ".join(missing)
         raise UserError(f"{budget.name} has a bucket for each {budget.per}; say which with {flags}")
 
