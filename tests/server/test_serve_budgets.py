@@ -69,6 +69,20 @@ async def test_a_serve_whose_lease_ran_out_or_that_only_warns_binds_nobody(site)
             assert not run.gate.is_bound
 
 
+async def test_a_serve_that_was_suspended_while_another_started_binds_runs_again(site, ledger_url, monkeypatch):
+    ledger = f'ledger = "{ledger_url}"'
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 3600)
+    async with proxy(site, ledger, TEAM) as serve:
+        await eventually(lambda: serve.lease._last_beat_us)
+        await serve.ledger.leave(serve.process)
+        async with proxy(site, ledger):
+            assert await serve.ledger.budgets_of_serves() == []
+        monkeypatch.setattr(lease, "MAX_HEARTBEAT_GAP_US", 0)
+        await serve.lease.beat()
+        async with proxy(site, ledger, run="r") as run:
+            assert await site.statuses(4, urls=(run.url,)) == {200: 3, 403: 1}
+
+
 async def test_a_serves_pace_is_shared_with_a_run(site):
     async with proxy(site, flags=["all=1calls/minute"]) as serve, proxy(site, run="r") as run:
         assert await has_status(site, serve.url, 200)

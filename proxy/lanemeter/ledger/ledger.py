@@ -56,6 +56,9 @@ from lanemeter.live_runs import LiveRun
 MAX_ORPHANS_AT_ONCE = 1000
 FORGET_PROCESS_US = 7 * 24 * HOUR_US
 
+# Ends the stored name of a `serve`'s budget that bound a run, which may have one of the same name.
+_OF_SERVE = "\tserve"
+
 _COPY_ROWS = 1000  # in each commit of a copy
 _COPY_COMMITS_PER_TIDY = 20
 # A copy can be repeated, so it adds to nothing, and never undoes what the target has learned since.
@@ -208,9 +211,8 @@ class Ledger:
 
     async def record_binding(self, process: str, run: str, budgets: Iterable[Budget]) -> None:
         """Record, for its receipt, that a `serve`'s budgets have bound a run's process."""
-        # The suffix keeps each apart from a budget of the run's own that has the same name.
         rows = {
-            budget.name: (process, f"{budget.name}\tserve", now_us(), run, to_json(budget))
+            budget.name: (process, budget.name + _OF_SERVE, now_us(), run, to_json(budget))
             for budget in budgets
         }
         await self._database.commit(Commit([(tables.PAST_BUDGETS, list(rows.values()))]))
@@ -257,6 +259,11 @@ class Ledger:
         await self._database.write(
             "DELETE FROM process_notes WHERE process NOT IN (SELECT id FROM processes)",
         )
+
+    async def restore_budgets(self, process: str) -> None:
+        """Put back a process's budgets, which another's `join` removes if its lease has lapsed."""
+        own = f"{tables.PAST_BUDGETS.select} WHERE process = $1 AND name NOT LIKE $2"
+        await self._database.write(tables.BUDGETS.upsert_from(own), process, f"%{_OF_SERVE}")
 
     async def heartbeat(self, process: str, waiting: Mapping[str, int]) -> int:
         """Renew a process's lease, and return the database's time."""

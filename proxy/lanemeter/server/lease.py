@@ -67,11 +67,13 @@ class Lease:
         self._last_beat_us = beat_us
         self._first_beat_us = self._first_beat_us or beat_us
         is_steady = beat_us - self._steady_since_us >= LEASE_US
+        is_recovering = not is_steady and self._steady_since_us != self._first_beat_us
 
+        if is_recovering:
+            await self._ledger.restore_budgets(self._process)
         await self.announce_pauses(state.pauses)
         if self._serve_budgets:
-            has_had_gap = self._steady_since_us != self._first_beat_us
-            await self._serve_budgets.refresh(may_drop=is_steady or not has_had_gap)
+            await self._serve_budgets.refresh(may_drop=not is_recovering)
         if is_steady:
             await self._charge_orphans(beat_us)
         await self._ledger.tidy()
