@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import sqlite3
+import sys
 from contextlib import asynccontextmanager, closing
 
 import pytest
@@ -91,6 +92,14 @@ async def test_a_serves_pace_is_shared_with_a_run(site):
         assert len(site.stand_in.seen) == 1
         await run.drain(0)
         assert (await waiting).status == 503
+
+
+async def test_a_harness_with_a_time_limit_is_warned_that_a_serves_budget_may_delay_it(site):
+    script = "from lanemeter_client.adapters import warn_of_time_limit; warn_of_time_limit('time_limit')"
+    async with proxy(site, TEAM):
+        site.configure()
+        _, _, errors = await site.cli("run", "--", sys.executable, "-c", script)
+    assert "time_limit keeps running while a case waits for a budget" in errors
 
 
 async def test_budget_list_has_each_limit_once_however_many_processes_have_it(site):

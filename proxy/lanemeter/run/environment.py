@@ -45,7 +45,12 @@ def check_not_nested(inherited: Mapping[str, str]) -> None:
 
 
 def client_variables(
-    config: Config, catching: Catching, environment: Mapping[str, str], *, in_python: bool
+    config: Config,
+    catching: Catching,
+    environment: Mapping[str, str],
+    *,
+    in_python: bool,
+    is_bound_by_serve: bool,
 ) -> dict[str, str]:
     """Return the settings of the client and of Node's preload. `environment` has LANEMETER_URL."""
     origins = catching.hosts.origins
@@ -58,7 +63,7 @@ def client_variables(
         "certificate": catching.certificate,
         "inference": INFERENCE_PATHS,
         "lanes": config.lane_names,
-        "may_delay": any(entry.on_empty != "warn" for entry in config.budgets),
+        "may_delay": is_bound_by_serve or any(entry.on_empty != "warn" for entry in config.budgets),
     }
     variables = {"LANEMETER_ROUTING": json.dumps(routing)}
     if in_python:

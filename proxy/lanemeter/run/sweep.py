@@ -79,8 +79,9 @@ class Sweep:
                 self._announce(proxy)
                 url = f"{proxy.url}/key/{catching.key}" if self.sandboxes else proxy.url
                 placeholders = self._placeholders(config, url, proxy.sandbox_url)
+                is_bound = proxy.gate.is_bound
                 with (
-                    self._environment(config, catching, placeholders) as environment,
+                    self._environment(config, catching, placeholders, is_bound) as environment,
                     tempfile.TemporaryDirectory(prefix="lanemeter-hooks-") as marks,
                 ):
                     environment |= hook_variables(config.hooks, Path(marks))
@@ -135,7 +136,7 @@ class Sweep:
 
     @contextmanager
     def _environment(
-        self, config: Config, catching: Catching, placeholders: Mapping[str, str]
+        self, config: Config, catching: Catching, placeholders: Mapping[str, str], is_bound: bool
     ) -> Iterator[dict[str, str]]:
         """Yield the command's environment. The files that it names last as long as the block."""
         url = placeholders["url"]
@@ -150,7 +151,9 @@ class Sweep:
             environment[f"LANEMETER_{lane.upper()}_URL"] = placeholders[lane]
             if self.sandboxes:
                 environment[key_variable(lane)] = self.sandboxes.keys[lane]
-        environment |= client_variables(config, catching, environment, in_python=self.adapters)
+        environment |= client_variables(
+            config, catching, environment, in_python=self.adapters, is_bound_by_serve=is_bound
+        )
         if not self.catches:
             yield environment | no_proxy_variables(os.environ)
             return
