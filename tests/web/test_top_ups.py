@@ -146,9 +146,12 @@ COMMAND = """if True:
 @pytest.mark.parametrize("keys", [[], pytest.param(KEYS, marks=pytest.mark.slow)], ids=["token", "keys"])
 async def test_the_command_of_a_run_is_given_nothing_that_tops_up(site, keys):
     site.configure(*keys)
-    flags = ("--name", "r", "--host", "127.0.0.1", "--no-adapters")
+    flags = ("--name", "r", "--host", "127.0.0.1", "--no-adapters", "--ledger", "lanemeter.db")
+    site.env["LANEMETER_LEDGER"] = "postgresql://me:hunter2@127.0.0.1:1/team?password=hunter2&sslmode=require"
     _, output, errors = await site.cli("run", *flags, "--", sys.executable, "-c", COMMAND, "{agent}")
     given, *statuses = output.splitlines()
     tokens = re.findall(r"top-ups there is (\w+)", errors)
     assert (statuses, len(tokens)) == (["403"] * 4, 0 if keys else 1)
     assert (SECRETS["alice"] if keys else tokens[0]) not in given and SECRETS["reader"] in given
+    assert json.loads(given)[1]["LANEMETER_LEDGER"] == "postgresql://me@127.0.0.1:1/team?sslmode=require"
+    assert "hunter2" not in given + errors

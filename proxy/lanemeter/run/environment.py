@@ -31,6 +31,7 @@ _SYSTEM_BUNDLES = (
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/cert.pem",
 )
+_PASSWORD_IN_URL = re.compile(r"(?P<before>://[^:/]*):[^/]*(?=@)|(?<=[?&])password=[^&]*&?")
 _HASHED_CERTIFICATES = "*.[0-9]"  # as OpenSSL names them in a folder
 _PEM_CERTIFICATE = re.compile(rb"-----BEGIN [A-Z ]*CERTIFICATE-----[^-]+-----END [A-Z ]+-----")
 
@@ -42,6 +43,16 @@ def check_not_nested(inherited: Mapping[str, str]) -> None:
             "this is already under `lanemeter run`, so every call would be booked twice. "
             "Run the command without a second one."
         )
+
+
+def without_right_to_top_up(inherited: Mapping[str, str], config: Config) -> dict[str, str]:
+    """Return the environment without the secrets by which a command could raise its own cap."""
+    keys = {key.key_env for key in config.keys if key.top_up}
+    environment = {name: value for name, value in inherited.items() if name not in keys}
+    if ledger := environment.get("LANEMETER_LEDGER"):
+        # The address stays, or a report that the command makes would read some other ledger.
+        environment["LANEMETER_LEDGER"] = _PASSWORD_IN_URL.sub(r"\g<before>", ledger)
+    return environment
 
 
 def client_variables(

@@ -29,6 +29,7 @@ from lanemeter.run.environment import (
     check_not_nested,
     client_variables,
     no_proxy_variables,
+    without_right_to_top_up,
 )
 from lanemeter.run.hooks import hook_variables, unused_hooks
 from lanemeter.run.invocation import Invocation, resume_command
@@ -140,12 +141,10 @@ class Sweep:
     ) -> Iterator[dict[str, str]]:
         """Yield the command's environment. The files that it names last as long as the block."""
         url = placeholders["url"]
-        environment = {**os.environ, "LANEMETER_URL": url, "LANEMETER_RUN": self.name}
+        environment = without_right_to_top_up(os.environ, config)
+        environment |= {"LANEMETER_URL": url, "LANEMETER_RUN": self.name}
         if self._may_stop_early:
             environment[STOP_EARLY_VARIABLE] = "1"
-        for key in config.keys:
-            if key.top_up:  # the command must not be able to raise its own cap
-                environment.pop(key.key_env, None)
         environment |= self.base_urls.variables(config, url, for_all=not self.catches)
         for lane in config.lane_names:
             environment[f"LANEMETER_{lane.upper()}_URL"] = placeholders[lane]
