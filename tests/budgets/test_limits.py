@@ -52,7 +52,7 @@ def test_a_median_counts_unjudged_cases_while_few_are_judged(judged, unjudged, m
 
 @pytest.mark.parametrize(("median", "limit", "blocks"), [(None, 105, False), (0, 105, True), (50, 155, True)])
 def test_a_median_raises_the_floor_and_a_top_up_adds_to_both(median, limit, blocks):
-    snapshot = Snapshot(top_ups={LimitKey("cap", CASE, "usd"): 5}, medians={("cap", "r"): median})
+    snapshot = Snapshot(top_ups={LimitKey("cap", CASE, "usd"): 5}, medians={(MEDIAN, "r"): median})
     [found] = snapshot.statuses(MEDIAN, CASE)
     assert (found.limit, found.blocks) == (limit, blocks)
 

@@ -29,6 +29,13 @@ def test_a_correction_that_is_not_yet_written_counts():
     assert PaceTimes(stored, {TOKENS.stored_name: -SECOND_US}).has_room(TOKENS, NOW_US)
 
 
+def test_two_paces_with_one_name_and_limit_cover_the_lanes_of_both_and_take_once():
+    pacer = Pacer([BUDGET, replace(BUDGET, lanes=("judge",)), replace(BUDGET, is_serves=True)])
+    for lane in ("agent", "judge"):
+        assert list(pacer.amounts(replace(CALL, lane=lane), ESTIMATE).values()) == [1500, 1]
+    assert Pacer([BUDGET, replace(BUDGET, lanes=("judge",))]).amounts(CALL, ESTIMATE)
+
+
 def test_a_batch_takes_one_call_and_another_lane_nothing():
     pacer = Pacer([BUDGET])
     assert pacer.amounts(CALL, RequestEstimate(0, batch=(BatchItems(9, ESTIMATE),))) == {CALLS: 1}

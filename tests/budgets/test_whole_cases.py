@@ -64,6 +64,12 @@ def test_a_case_runs_until_it_is_reported_or_falls_quiet(stored, options, expect
         assert totals(cases) == expected
 
 
+def test_a_budget_of_serve_with_the_same_name_and_other_lanes_leaves_a_forecast_alone():
+    cases = RunCases([CAP, Budget("cap", {"usd": 5}, lanes=("judge",), is_serves=True)])
+    observe(cases, "c", record(ended="finished"))
+    assert totals(cases) == FINISHED
+
+
 def test_a_case_that_is_scored_along_the_way_keeps_its_money():
     cases = RunCases([CAP])
     observe(cases, "c", record()._replace(report=CaseReport("r", "c", us(101), score=0.5)))

@@ -94,6 +94,18 @@ async def test_a_serves_pace_is_shared_with_a_run(site):
         assert (await waiting).status == 503
 
 
+async def test_two_budgets_with_one_name_each_follow_the_median_of_their_own_lanes(site):
+    runaway = {"per": "case", "usd": 0.01, "times_median": 3}
+    async with (
+        proxy(site, budget(lane="judge", **runaway)),
+        proxy(site, budget(lane="agent", **runaway), run="r") as run,
+    ):
+        for case in "abcde":
+            await site.call(url=run.url, case=case)
+            await site.send("POST", "/lanemeter/cases", run.url, json={"case": case, "ended": "finished"})
+        assert await site.statuses(5, urls=(run.url,), case="long") == {200: 3, 403: 2}
+
+
 async def test_a_harness_with_a_time_limit_is_warned_that_a_serves_budget_may_delay_it(site):
     script = "from lanemeter_client.adapters import warn_of_time_limit; warn_of_time_limit('time_limit')"
     async with proxy(site, TEAM):

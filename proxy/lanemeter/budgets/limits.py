@@ -302,8 +302,8 @@ class Snapshot:
     histories: dict[str, ModelHistory] = field(default_factory=dict)  # by `model_key`
     paces_us: dict[str, int] = field(default_factory=dict)  # up to when each has been used
     claims: list[QueueClaim] = field(default_factory=list)  # made by other live processes
-    # By budget name and run. None while too few cases have finished.
-    medians: dict[tuple[str, str | None], int | None] = field(default_factory=dict)
+    # By budget and run. None while too few cases have finished.
+    medians: dict[tuple[Budget, str | None], int | None] = field(default_factory=dict)
 
     # These two come from the gate, not from the ledger.
     may_pause: bool = True
@@ -342,7 +342,7 @@ class Snapshot:
         limit = self.fixed_limit(budget, bucket, unit)
         blocks = budget.blocks
         if budget.times_median and unit == "usd":
-            median = self.medians.get((budget.name, bucket.run))
+            median = self.medians.get((budget, bucket.run))
             if median is None:
                 blocks = False
             else:

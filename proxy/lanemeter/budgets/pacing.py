@@ -6,7 +6,7 @@ the time is corrected when the reply ends.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from lanemeter.budgets.balances import TOTAL, Balance
@@ -69,16 +69,17 @@ class Pacer:
         self.use(budgets)
 
     def use(self, budgets: Sequence[Budget]) -> None:
-        """Keep to these paces from now on. Two with one name and limit are the same pace."""
-        paces = (Pace(budget, unit) for budget in budgets for unit in budget.limits)
-        self.paces = list({pace.stored_name: pace for pace in paces}.values())
+        """Keep to these paces from now on."""
+        self.paces = [Pace(budget, unit) for budget in budgets for unit in budget.limits]
 
-    def covering(self, lanes: Collection[str]) -> Iterator[Pace]:
-        return (pace for pace in self.paces if any(map(pace.budget.covers, lanes)))
+    def covering(self, lanes: Collection[str]) -> Collection[Pace]:
+        """Return these lanes' paces. Two with one name and limit are the same pace."""
+        paces = (pace for pace in self.paces if any(map(pace.budget.covers, lanes)))
+        return {pace.stored_name: pace for pace in paces}.values()
 
     def amounts(self, call: Call, estimate: RequestEstimate) -> dict[Pace, int]:
         """Return what the call takes of each pace. Providers limit a batch's tokens separately."""
-        paces = list(self.covering([call.lane]))
+        paces = self.covering([call.lane])
         tokens = self._tokens(call, estimate) if paces and not estimate.batch else 0
         amounts = {pace: tokens if pace.unit == "tokens" else 1 for pace in paces}
         return {pace: amount for pace, amount in amounts.items() if amount}

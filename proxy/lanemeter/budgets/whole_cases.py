@@ -36,6 +36,8 @@ _OWED_CASE_US = 3_000_000  # how long an idle run waits for an arm to start a ca
 _FREQUENT_DEADLOCKS = 2  # fewer than this may be chance
 
 _Age = tuple[int, Bucket]  # when a case started, and which it is
+# What a budget covers. A name would not do, since a run and `serve` may both use it.
+_Lanes = tuple[str, ...] | None
 
 
 class CaseUsage(NamedTuple):
@@ -125,7 +127,7 @@ class _Attempt:
     """A case, from its last start."""
 
     before: LaneBalances = field(default_factory=dict)  # what its earlier attempts used
-    used: dict[str, Balance] = field(default_factory=dict)  # by budget name
+    used: dict[_Lanes, Balance] = field(default_factory=dict)
     lanes: Collection[str] = ()
     last_us: int = 0
     state: CaseState = field(default_factory=CaseState)  # as last observed
@@ -147,10 +149,10 @@ class RunCases:
         self._oldest_first: list[_Age] = []
         self._running: dict[_Age, _Attempt] = {}
         self._stopped: dict[_Age, _Attempt] = {}
-        # Caches by budget name, unit and arm, which are cleared whenever their cases change.
-        self._finished_uses: dict[tuple[str, Unit], dict[str, CaseUsage]] = {}
-        self._running_uses: dict[tuple[str, Unit], dict[str, CaseUsage]] = {}
-        self._drawn_on: set[str] = set()  # the names of the budgets that some case has used
+        # Caches by lanes, unit and arm, which are cleared whenever their cases change.
+        self._finished_uses: dict[tuple[_Lanes, Unit], dict[str, CaseUsage]] = {}
+        self._running_uses: dict[tuple[_Lanes, Unit], dict[str, CaseUsage]] = {}
+        self._drawn_on: set[_Lanes] = set()  # of the budgets that some case has used
         self._last_call_us = 0
         self._last_ending_us = 0
         self._last_waiter_us = 0
@@ -169,7 +171,7 @@ class RunCases:
 
     def draws_on(self, budget: Budget) -> bool:
         """Whether any case has called in a lane that the budget covers."""
-        return budget.name in self._drawn_on
+        return budget.lanes in self._drawn_on
 
     def older_than(self, case: Bucket, started_us: int) -> int:
         """Return how many running cases started before this one."""
@@ -193,7 +195,7 @@ class RunCases:
         self, budget: Budget, unit: Unit
     ) -> tuple[dict[str, CaseUsage], dict[str, CaseUsage]]:
         """Return what the finished cases used, and what the running ones have."""
-        key = (budget.name, unit)
+        key = (budget.lanes, unit)
         if key not in self._finished_uses:
             finished = (each for each in self._stopped.items() if each[1].is_finished)
             self._finished_uses[key] = _uses(finished, budget, unit)
@@ -232,9 +234,9 @@ class RunCases:
         attempt.last_us = last_us
         attempt.lanes = used.keys()
         self._last_call_us = max(self._last_call_us, last_us)
-        attempt.used = {budget.name: budget.balance(used) for budget in self._budgets}
+        attempt.used = {budget.lanes: budget.balance(used) for budget in self._budgets}
         attempt.is_calling = any(lane.held_calls for lane in used.values())
-        self._drawn_on.update(name for name, total in attempt.used.items() if total.last_us)
+        self._drawn_on.update(lanes for lanes, total in attempt.used.items() if total.last_us)
         self._has_judge |= JUDGE_LANE in record.lanes
 
         has_started = any(map(_has_bought, used.values()))
@@ -393,7 +395,7 @@ def _uses(
 ) -> dict[str, CaseUsage]:
     by_arm: dict[str, list[Balance]] = {}
     for (_, case), attempt in attempts:
-        by_arm.setdefault(case.arm, []).append(attempt.used.get(budget.name) or Balance())
+        by_arm.setdefault(case.arm, []).append(attempt.used.get(budget.lanes) or Balance())
     return {
         arm: CaseUsage.of([each.spent(unit) for each in used], sum(each.calls for each in used))
         for arm, used in by_arm.items()

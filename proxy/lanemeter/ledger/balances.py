@@ -140,7 +140,7 @@ class Balances:
             if budget.times_median:
                 for name in runs_of(budget):
                     median = budget.median_nanousd(records[name], now_us)
-                    snapshot.medians[budget.name, name] = median
+                    snapshot.medians[budget, name] = median
             in_use = [
                 bucket
                 for bucket, lanes in snapshot.balances.items()

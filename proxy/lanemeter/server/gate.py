@@ -394,7 +394,7 @@ def _resolve(committed: asyncio.Future[None] | None) -> None:
 
 class _RunMedians(NamedTuple):
     stale_at: float
-    by_budget: dict[str, int | None]
+    by_budget: dict[Budget, int | None]
 
 
 class SnapshotCache:
@@ -530,11 +530,10 @@ class SnapshotCache:
         self._medians = {run: each for run, each in self._medians.items() if each.stale_at > now}
         for run, cases in (await ledger.all_cases(runs - self._medians.keys())).items():
             by_budget = {
-                budget.name: budget.median_nanousd(cases, now_us)
-                for budget in self._rules.with_medians
+                budget: budget.median_nanousd(cases, now_us) for budget in self._rules.with_medians
             }
             seconds = min(len(cases) / _MEDIAN_CASES_PER_SECOND, _MAX_MEDIAN_SECONDS)
             self._medians[run] = _RunMedians(now + seconds, by_budget)
         for run in runs:
-            for name, median in self._medians[run].by_budget.items():
-                snapshot.medians[name, run] = median
+            for budget, median in self._medians[run].by_budget.items():
+                snapshot.medians[budget, run] = median
