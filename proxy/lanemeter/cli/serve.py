@@ -107,9 +107,8 @@ def _banner(proxy: RunningProxy, lanes: Sequence[str]) -> str:
 
 def _budget_line(budget: Budget) -> str:
     limits = " or ".join(show_amount(unit, limit) for unit, limit in budget.limits.items())
-    period = "in total" if budget.per == "total" else f"per {budget.per}"
     lanes = ", ".join(budget.lanes or ["all lanes"])
-    line = f"  {budget.name}: {limits} {period}, {lanes}"
+    line = f"  {budget.name}: {limits} {budget.period}, {lanes}"
     if not budget.blocks:
         return f"{line} (warns only)"
     if budget.pauses:
