@@ -12,6 +12,7 @@ import pytest
 from lanemeter.config.loading import load_config, with_budget_flags
 from lanemeter.proxy import running_proxy
 from lanemeter.server import lease
+from lanemeter.server.serve_budgets import GRACE_HEARTBEATS
 from rig import budget, eventually
 
 TEAM = budget("team", per="day", usd=0.25)
@@ -57,6 +58,20 @@ async def test_a_serve_binds_a_run_only_while_it_lives(site, caplog):
             assert "serve's budget 'team'" in run.state.pauses[0].message
         assert (await paused).status == 200
         assert "has gone, and with it 'team'" in caplog.text
+
+
+async def test_a_budget_holds_while_its_serve_restarts_and_an_edit_replaces_it_at_once(site, monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 3600)
+    async with proxy(site, run="r") as run:
+        await eventually(lambda: run.lease._last_beat_us)
+        for usd, statuses in ((0.25, {200: 3, 403: 2}), (0.45, {200: 2, 403: 3})):
+            async with proxy(site, budget("team", per="day", usd=usd)):
+                await run.lease.beat()
+            for _ in range(GRACE_HEARTBEATS):
+                await run.lease.beat()
+            assert await site.statuses(5, urls=(run.url,)) == statuses
+        await run.lease.beat()
+        assert await has_status(site, run.url, 200)
 
 
 async def test_a_serve_whose_lease_ran_out_or_that_only_warns_binds_nobody(site):

@@ -73,7 +73,7 @@ class Lease:
             await self._ledger.restore_budgets(self._process)
         await self.announce_pauses(state.pauses)
         if self._serve_budgets:
-            await self._serve_budgets.refresh(may_drop=not is_recovering)
+            await self._serve_budgets.refresh()
         if is_steady:
             await self._charge_orphans(beat_us)
         await self._ledger.tidy()

@@ -1,13 +1,18 @@
 """The budgets of each live `serve` on a run's ledger, which bind the run beside its own."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from lanemeter.budgets.limits import Budget
 from lanemeter.ledger.ledger import Ledger
 from lanemeter.money import show_amount
+
+# A budget still binds for this many heartbeats after its `serve` was last seen. Otherwise paused
+# runs would spend freely while it restarts, or until it has renewed its lease after an outage.
+GRACE_HEARTBEATS = 10
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +34,12 @@ class ServeBudgets:
         self._own = own
         self._bind = bind
         self._binding: list[Budget] = []
+        self._heartbeats_missed = Counter[str]()  # by the name of a budget that no `serve` has
 
-    async def refresh(self, *, may_drop: bool = True) -> None:
-        """Read which budgets bind the run now. Without `may_drop`, those that did still do."""
-        served = [] if may_drop else list(self._binding)
-        served += await self._ledger.budgets_of_serves()
+    async def refresh(self) -> None:
+        """Read which budgets bind the run now. Call this at each heartbeat."""
+        served = await self._ledger.budgets_of_serves()
+        served += self._in_grace({budget.name for budget in served})
         binding: list[Budget] = []
         for budget in served:
             only_warns = not (budget.blocks or budget.is_pace)
@@ -50,6 +56,13 @@ class ServeBudgets:
             log.warning("a `lanemeter serve` has gone, and with it %s", _described(dropped))
         if added:
             log.info("a `lanemeter serve` on this ledger binds this run: %s", _described(added))
+
+    def _in_grace(self, served: Container[str]) -> list[Budget]:
+        """Count this heartbeat for each budget that has gone, and return those that still bind."""
+        gone = [budget for budget in self._binding if budget.name not in served]
+        missed = {budget.name: self._heartbeats_missed[budget.name] + 1 for budget in gone}
+        self._heartbeats_missed = Counter(missed)
+        return [budget for budget in gone if missed[budget.name] <= GRACE_HEARTBEATS]
 
 
 def _described(budgets: Iterable[Budget]) -> str:
