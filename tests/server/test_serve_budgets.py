@@ -14,6 +14,7 @@ from lanemeter.proxy import running_proxy
 from lanemeter.server import lease
 from lanemeter.server.serve_budgets import GRACE_HEARTBEATS
 from rig import budget, eventually
+from web.markup import visit
 
 TEAM = budget("team", per="day", usd=0.25)
 
@@ -24,9 +25,9 @@ def _quick_heartbeats(monkeypatch):
 
 
 @asynccontextmanager
-async def proxy(site, *parts, run=None, flags=()):
+async def proxy(site, *parts, run=None, flags=(), pause=None):
     site.configure(*parts)
-    config = with_budget_flags(load_config(site.config), flags, "run" if run else "total")
+    config = with_budget_flags(load_config(site.config), flags, "run" if run else "total", pause=pause)
     async with running_proxy(config, host="127.0.0.1", port=0, run=run) as running:
         yield running
 
@@ -165,3 +166,20 @@ async def test_of_two_budgets_with_one_name_a_top_up_raises_the_one_that_ran_out
         assert len(json.loads(output)["budgets"]) == 2
         _, output, _ = await site.cli("budget", "add", "cap", "1", "--run", "r")
         assert output.strip() == added
+
+
+async def test_one_runs_flag_is_not_shown_as_that_of_all_runs(site):
+    async with (
+        proxy(site, run="r", flags=["all=0.1/day"], pause=True) as run,
+        proxy(site, run="s", flags=["all=9/day"]),
+    ):
+        site.url = run.url
+        await site.call()
+        waiting = asyncio.ensure_future(site.call())
+        await eventually(run.ledger.reader.pauses)
+        _, output, _ = await site.cli("budget", "list")
+        [paused] = [line for line in output.splitlines() if "(paused)" in line]
+        assert "for run r" in paused
+        assert "budgets" not in (await visit(site, "/lanemeter/")).parts
+        await run.drain(0)
+        await waiting

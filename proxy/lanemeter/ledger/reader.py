@@ -183,8 +183,10 @@ class LedgerReader(CallReader):
                 current.append(budget)
             else:
                 ended.append(budget)
+        # A live proxy has recorded its flags, and only that record says which run they are for.
+        from_file = [budget for budget in configured if not budget.is_flag]
         winners = {}
-        for budget in (*ended, *configured, *current):
+        for budget in (*ended, *from_file, *current):
             winners[budget.name, run or budget.run] = budget
         budgets = list(winners.values())
         of_serve = {budget.name: budget for budget in current if not budget.run}

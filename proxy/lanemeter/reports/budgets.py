@@ -230,8 +230,8 @@ def _table(
     places = {limit: place for place, limit in enumerate(counts)}
     shown = fullest(statuses, count=_SHOWN_BUCKETS)
     shown.sort(key=lambda status: places[status.budget.name, status.unit])
-    paused = {pause.key for pause in pauses}
-    rows = [_row(status, is_paused=status.key in paused) for status in shown]
+    paused = set(map(_paused_limit, pauses))
+    rows = [_row(status, is_paused=(status.key, _only_run(status)) in paused) for status in shown]
 
     notes = [
         f"{name}: the {_SHOWN_BUCKETS} fullest of {count:,}; --run or --format json has the rest."
@@ -307,9 +307,13 @@ def pauses_by_limit(pauses: Iterable[Pause]) -> list[list[Pause]]:
     """Put together the pauses that one top-up would end, in however many proxies they are."""
     by_limit: dict[tuple[LimitKey, str | None], list[Pause]] = {}
     for pause in pauses:
-        own_run = pause.top_up_run if pause.budget.startswith(FLAG_PREFIX) else None
-        by_limit.setdefault((pause.key, own_run), []).append(pause)
+        by_limit.setdefault(_paused_limit(pause), []).append(pause)
     return list(by_limit.values())
+
+
+def _paused_limit(pause: Pause) -> tuple[LimitKey, str | None]:
+    """Return a pause's limit and the one run that it is for, since runs' flags share names."""
+    return pause.key, pause.top_up_run if pause.budget.startswith(FLAG_PREFIX) else pause.bucket.run
 
 
 def pause_cause(alike: Sequence[Pause]) -> str:
