@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager, closing
 
 import pytest
 
+from lanemeter.calls import HOUR_US
 from lanemeter.config.loading import load_config, with_budget_flags
 from lanemeter.proxy import running_proxy
-from lanemeter.server import lease
-from lanemeter.server.serve_budgets import GRACE_HEARTBEATS
+from lanemeter.server import lease, serve_budgets
 from rig import budget, eventually
 from web.markup import visit
 
@@ -49,7 +49,8 @@ async def test_a_serves_budget_binds_a_run_and_every_view_says_whose_it_is(site,
     assert "team (serve's)" in receipt
 
 
-async def test_a_serve_binds_a_run_only_while_it_lives(site, caplog):
+async def test_a_serve_binds_a_run_only_while_it_lives(site, caplog, monkeypatch):
+    monkeypatch.setattr(serve_budgets, "LEASE_US", 0)
     async with proxy(site, run="r") as run:
         assert await site.statuses(3, urls=(run.url,)) == {200: 3}
         async with proxy(site, budget("team", per="day", usd=0.25, on_empty="pause")):
@@ -62,15 +63,16 @@ async def test_a_serve_binds_a_run_only_while_it_lives(site, caplog):
 
 
 async def test_a_budget_holds_while_its_serve_restarts_and_an_edit_replaces_it_at_once(site, monkeypatch):
+    monkeypatch.setattr(serve_budgets, "LEASE_US", HOUR_US)
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 3600)
     async with proxy(site, run="r") as run:
         await eventually(lambda: run.lease._last_beat_us)
         for usd, statuses in ((0.25, {200: 3, 403: 2}), (0.45, {200: 2, 403: 3})):
             async with proxy(site, budget("team", per="day", usd=usd)):
                 await run.lease.beat()
-            for _ in range(GRACE_HEARTBEATS):
-                await run.lease.beat()
+            await run.lease.beat()
             assert await site.statuses(5, urls=(run.url,)) == statuses
+        monkeypatch.setattr(serve_budgets, "LEASE_US", 0)
         await run.lease.beat()
         assert await has_status(site, run.url, 200)
 

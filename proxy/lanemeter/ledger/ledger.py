@@ -203,11 +203,14 @@ class Ledger:
         row = (top_up_id or secrets.token_hex(12), now_us(), *limit, amount, made_by)
         return bool(await self._database.write(f"{tables.TOP_UPS.upsert} RETURNING id", *row))
 
-    async def budgets_of_serves(self) -> list[Budget]:
-        """Return the budgets and paces of every live `serve`."""
-        sql = f"SELECT definition FROM budgets WHERE run = '' AND process IN ({self._live})"
-        found = await self._database.fetch(f"{sql} ORDER BY started_us")
-        return [msgspec.json.decode(definition, type=Budget) for (definition,) in found]
+    async def budgets_of_serves(self) -> dict[Budget, int]:
+        """Return the budgets and paces of every live `serve`, each with its last heartbeat."""
+        sql = f"""
+            SELECT definition, MAX(seen_us) FROM budgets JOIN processes ON id = process
+            WHERE run = '' AND process IN ({self._live}) GROUP BY 1 ORDER BY MIN(started_us)
+        """
+        found = await self._database.fetch(sql)
+        return {msgspec.json.decode(budget, type=Budget): seen_us for budget, seen_us in found}
 
     async def record_binding(self, process: str, run: str, budgets: Iterable[Budget]) -> None:
         """Record, for its receipt, that a `serve`'s budgets have bound a run's process."""

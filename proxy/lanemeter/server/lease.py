@@ -73,7 +73,7 @@ class Lease:
             await self._ledger.restore_budgets(self._process)
         await self.announce_pauses(state.pauses)
         if self._serve_budgets:
-            await self._serve_budgets.refresh()
+            await self._serve_budgets.refresh(beat_us, self._steady_since_us)
         if is_steady:
             await self._charge_orphans(beat_us)
         await self._ledger.tidy()

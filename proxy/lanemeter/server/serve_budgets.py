@@ -1,18 +1,18 @@
-"""The budgets of each live `serve` on a run's ledger, which bind the run beside its own."""
+"""The budgets of each live `serve` on a run's ledger, which bind the run beside its own.
+
+One that has bound a run does so for a lease after its last heartbeat, even if it stopped in good
+order. Otherwise the runs that it has paused would spend freely whenever it restarts.
+"""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from lanemeter.budgets.limits import Budget
+from lanemeter.ledger.database import LEASE_US
 from lanemeter.ledger.ledger import Ledger
 from lanemeter.money import show_amount
-
-# A budget still binds for this many heartbeats after its `serve` was last seen. Otherwise paused
-# runs would spend freely while it restarts, or until it has renewed its lease after an outage.
-GRACE_HEARTBEATS = 10
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +34,22 @@ class ServeBudgets:
         self._own = own
         self._bind = bind
         self._binding: list[Budget] = []
-        self._heartbeats_missed = Counter[str]()  # by the name of a budget that no `serve` has
+        self._seen_us: dict[Budget, int] = {}  # the last heartbeat of each one's `serve`
 
-    async def refresh(self) -> None:
-        """Read which budgets bind the run now. Call this at each heartbeat."""
-        served = await self._ledger.budgets_of_serves()
-        served += self._in_grace({budget.name for budget in served})
+    async def refresh(self, beat_us: int = 0, steady_since_us: int = 0) -> None:
+        """Read which budgets bind the run, at one of its heartbeats or before the first.
+
+        `steady_since_us` is when the last outage ended, before which no lease could be renewed.
+        """
+        live = await self._ledger.budgets_of_serves()
+        names = {budget.name for budget in live}
+        self._seen_us = live | {
+            budget: seen_us
+            for budget, seen_us in self._seen_us.items()
+            if budget.name not in names and beat_us - max(seen_us, steady_since_us) < LEASE_US
+        }
         binding: list[Budget] = []
-        for budget in served:
+        for budget in self._seen_us:
             only_warns = not (budget.blocks or budget.is_pace)
             if not only_warns and not any(map(budget.repeats, (*self._own, *binding))):
                 binding.append(replace(budget, is_serves=True))
@@ -56,13 +64,6 @@ class ServeBudgets:
             log.warning("a `lanemeter serve` has gone, and with it %s", _described(dropped))
         if added:
             log.info("a `lanemeter serve` on this ledger binds this run: %s", _described(added))
-
-    def _in_grace(self, served: Container[str]) -> list[Budget]:
-        """Count this heartbeat for each budget that has gone, and return those that still bind."""
-        gone = [budget for budget in self._binding if budget.name not in served]
-        missed = {budget.name: self._heartbeats_missed[budget.name] + 1 for budget in gone}
-        self._heartbeats_missed = Counter(missed)
-        return [budget for budget in gone if missed[budget.name] <= GRACE_HEARTBEATS]
 
 
 def _described(budgets: Iterable[Budget]) -> str:
