@@ -95,7 +95,7 @@ async def test_a_serve_that_was_suspended_while_another_started_binds_runs_again
         await eventually(lambda: serve.lease._last_beat_us)
         await serve.ledger.leave(serve.process)
         async with proxy(site, ledger):
-            assert await serve.ledger.budgets_of_serves() == []
+            assert await serve.ledger.budgets_of_serves() == {}
         monkeypatch.setattr(lease, "MAX_HEARTBEAT_GAP_US", 0)
         await serve.lease.beat()
         async with proxy(site, ledger, run="r") as run:
