@@ -74,6 +74,33 @@ def test_cases_without_a_result_count_against_either_verdict(fill, verdict, know
     assert verdict("0.5")["passes"] is None
 
 
+def half_without_calls(ended, score):
+    """A run of b in which every other case ends before its first call, and the rest are solved."""
+    for n in range(60):
+        at = f"2026-03-15T12:{n:02}"
+        if n % 2:
+            yield said("b", str(n), ended, score, at=at)
+        else:
+            yield from (row(run="b", case=str(n), at=at), said("b", str(n), "finished", 1))
+
+
+@pytest.mark.parametrize(
+    ("ended", "score", "passes"), [("finished", 0, False), ("finished", 1, True), ("error", None, None)]
+)
+@pytest.mark.parametrize("state", ["stopped_early", "ended"])
+def test_a_case_that_ends_before_its_first_call_counts(fill, verdict, state, ended, score, passes):
+    fill(*cases("a", [0.9] * 60), *half_without_calls(ended, score))
+    assert verdict(state=state)["passes"] is passes
+
+
+def test_cases_with_no_call_on_either_side_hide_no_drop(cli, fill, verdict):
+    plain_tests = [said(run, f"unit-{n}", "finished", 1, at="2026-03-15T11:00") for run in "ab" for n in range(900)]
+    fill(*plain_tests, *cases("a", [0.9] * 60), *half_without_calls("finished", 0))
+    assert verdict()["failures"] == ["b would end with a score below 0.85."]
+    assert verdict(state="ended")["failures"] == ["b scores 0.5, which is below 0.85."]
+    assert "Compared in score, but not in cost: 30 samples with no call in b." in cli("compare", "a", "b").words
+
+
 def test_one_slow_case_does_not_hold_up_a_verdict(fill, verdict):
     fill(*cases("a", [0] * 100), *cases("b", [None, *[1] * 20]))
     assert verdict()["passes"] is True

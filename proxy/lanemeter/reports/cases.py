@@ -109,6 +109,7 @@ class Case(Struct, gc=False):
     was_refused: bool = False  # a call was refused or interrupted, in any attempt
     was_interrupted: bool = False  # in the last attempt, after that had started
     last_lane: str = ""
+    started_us: int = 0  # its first call's or, if it made none, its report's
     last_started_us: int = 0
 
     # A new attempt begins when an adapter says so, or when a later `lanemeter run` finds the first
@@ -270,6 +271,7 @@ class Cases:
     def __init__(self, max_cases: int | None = None) -> None:
         self.by_key: dict[_Key, Case] = {}
         self.uncalled: list[Case] = []  # scored, but with none of these calls
+        self.crashed: list[Case] = []  # ended in an error, with no score and none of these calls
         self.judged_runs: set[str | None] = set()  # runs with a judge call that names its case
         self.reporting_runs: set[str | None] = set()  # runs with a case reported as finished
         self.baseline_runs: set[str | None] = set()  # runs with a report that `shows_baseline`
@@ -314,7 +316,7 @@ class Cases:
             key = (kind.run, row.case, kind.arm)
             case = by_key.get(key)
             if case is None:
-                case = by_key[key] = Case(*key)
+                case = by_key[key] = Case(*key, started_us=row.started_us)
             case.add(row)
             if kind.lane == JUDGE_LANE:
                 self.judged_runs.add(kind.run)
@@ -395,9 +397,15 @@ class Cases:
                     case.arm = arm
 
     def _add_uncalled(self, report: CaseReport) -> None:
+        case = Case(*report.key, started_us=report.ended_us or report.at_us, has_ended=True)
         if report.score is not None or report.scores:
-            case = Case(*report.key, ending="finished", score=report.score, scores=report.scores)
+            case.ending = "finished"
+            case.score = report.score
+            case.scores = report.scores
             self.uncalled.append(case)
+        elif report.ended == "error":
+            case.ending = "cut_short"
+            self.crashed.append(case)
 
     def keep_lane(self, lane: str | None) -> None:
         """Narrow the figures to one lane. Call `close` first, since endings rest on all lanes."""
@@ -433,6 +441,8 @@ class Cases:
             arms[case.arm].by_key[key] = case
         for case in self.uncalled:
             arms[case.arm].uncalled.append(case)
+        for name, own in arms.items():
+            own.crashed = [case for case in self.crashed if case.arm == name]
         for name, lanes in self._without_case.items():
             arms[name]._without_case[name] = lanes
         return arms

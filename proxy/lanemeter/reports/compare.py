@@ -362,7 +362,7 @@ def _scored_samples(match: Match, name: str | None) -> list[_Scored]:
     a, b = match.halves
     scored = [
         _Scored(key, a.scores(key, name), b.scores(key, name), trials)
-        for key, trials in match.trials.items()
+        for key, trials in (match.trials | match.without_cost).items()
     ]
     return [each for each in scored if each.a and each.b]
 
@@ -440,7 +440,11 @@ def _side_notes(match: Match, half: Half, other: Half) -> Iterator[str]:
     if arms_alone:
         arms = some_of([show_arm(arm) for arm in sorted(arms_alone)])
         yield f"Left out: {plural(len(arms_alone), 'arm')} only in {side.name}: {arms}."
-    if alone := [key for key in half.all.keys() - other.all.keys() if key.arm not in arms_alone]:
+    if uncalled := half.uncalled.keys() & other.uninterrupted.keys():
+        samples = plural(len(uncalled), "sample")
+        yield f"Compared in score, but not in cost: {samples} with no call in {side.name}."
+    unmatched = half.all.keys() - other.all.keys() - match.without_cost.keys()
+    if alone := [key for key in unmatched if key.arm not in arms_alone]:
         cases = sum(len({case.trial for case in half.all[key]}) for key in alone)
         counted = show_coverage(len({key.sample for key in alone}), cases)
         yield f"Left out: {counted} only in {side.name}."

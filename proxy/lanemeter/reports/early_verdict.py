@@ -6,6 +6,7 @@ variables by betting". While a claim is false its bets cannot gain on average, s
 twentyfold with a chance of at most 5%, however often it is looked at.
 
 - Samples are read in the order that they started, which is assumed to say nothing of their results.
+  One that made no call is placed by its report.
 - A case that has no result yet, or lost it, counts at its worst for the claim. The stakes are fixed
   shares of wealth, so no real result could have left less. Thus a slow case holds nothing up, and
   a verdict stands whatever that case goes on to score.
@@ -16,7 +17,7 @@ twentyfold with a chance of at most 5%, however often it is looked at.
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from lanemeter.cases import show_case
@@ -127,10 +128,14 @@ class _ScoreTest:
         self._match = match
         self._name = name
         self._minimums: dict[str, dict[SampleKey, float]] = defaultdict(dict)  # by arm
-        for key in match.a.uninterrupted:
+        for key in (*match.a.uninterrupted, *match.a.uncalled):
             if scores := match.a.scores(key, name):
                 self._minimums[key.arm][key] = floor.minimum(mean_of(scores))
-        self._samples = _samples_in_order(match)
+        self._samples = [
+            (key, cases)
+            for key, cases in _samples_in_order(match)
+            if key in match.a.uninterrupted or key in match.b.all  # one side has to have called
+        ]
         self._reports_endings = bool(match.b.side.cases.reporting_runs)
         self.arms = sorted(self._minimums)
 
@@ -149,9 +154,14 @@ class _ScoreTest:
         for arm in self.arms:
             if proof := self._proof_of_failure(arm, risk):
                 who = show_case(self._match.b.name, arm)
-                minimum = statistics.fmean(self._minimums[arm].values())
-                failures[f"{who} would end with a score below {minimum:.6g}."] = proof
+                failures[f"{who} would end with a score below {self._minimum(arm):.6g}."] = proof
         return failures
+
+    def _minimum(self, arm: str) -> float:
+        """Return the floor for a whole sweep. What called on neither side is no part of it."""
+        a, b = self._match.halves
+        minimums = self._minimums[arm].items()
+        return statistics.fmean(each for key, each in minimums if key in a.all or key in b.all)
 
     def _proof_of_failure(self, arm: str, risk: float) -> _Proof | None:
         minimums = self._minimums[arm]
@@ -174,6 +184,7 @@ class _CostTest:
     def __init__(self, match: Match, max_rise: float) -> None:
         self._match = match
         self._max_rise = max_rise
+        self._samples = _among(_samples_in_order(match), match.b.all)
         lanes = {lane for case in match.a.side.trials for lane in case.lanes}
         self.lanes = sorted(lane for lane in lanes if not match.a.side.has_cost_without_case(lane))
 
@@ -193,7 +204,7 @@ class _CostTest:
         def margin(key: SampleKey, case: Case) -> float:
             return (case.last_nanousd(lane) if case.is_uninterrupted else 0) - maximums[key]
 
-        samples = _among(_samples_in_order(self._match), maximums)
+        samples = _among(self._samples, maximums)
         return _prove(self._match, samples, margin, -max(maximums.values(), default=0), risk)
 
 
@@ -202,10 +213,14 @@ _Sample = tuple[SampleKey, list[Case]]
 
 def _samples_in_order(match: Match) -> list[_Sample]:
     """Return those of B's samples whose trials are fixed, in the order that they started."""
+    cases = match.b.side.cases
+    if not cases:  # no call has shown when any started
+        return []
+    without_calls = filter(match.b.has_arm_of, (*cases.uncalled, *cases.crashed))
     by_arm: dict[str, dict[SampleKey, list[Case]]] = defaultdict(dict)
     places: dict[SampleKey, int] = {}
-    for case in match.b.side.cases:
-        key = SampleKey(case.sample, case.arm if match.by_arm else "")
+    for case in sorted((*cases, *without_calls), key=lambda case: case.started_us):
+        key = match.b.key_of(case)
         samples = by_arm[key.arm]
         place = places.setdefault(key, len(samples))
         if len(samples) <= place + _NEWER_SAMPLES:
@@ -213,7 +228,7 @@ def _samples_in_order(match: Match) -> list[_Sample]:
     return [each for own in by_arm.values() for each in list(own.items())[:-_NEWER_SAMPLES]]
 
 
-def _among(samples: Iterable[_Sample], keys: Mapping[SampleKey, float]) -> list[_Sample]:
+def _among(samples: Iterable[_Sample], keys: Container[SampleKey]) -> list[_Sample]:
     return [(key, cases) for key, cases in samples if key in keys]
 
 
@@ -249,6 +264,6 @@ def _scores_are_bounded(match: Match, thresholds: Thresholds) -> bool:
 
 def _all_scores(match: Match, name: str | None) -> Iterator[float]:
     for half in match.halves:
-        for case in half.side.trials:
+        for case in (*half.side.cases, *half.side.cases.uncalled):
             if (score := case.score_named(name)) is not None:
                 yield score

@@ -204,11 +204,24 @@ class Half:
         self.name = side.name
         self.all: dict[SampleKey, list[Case]] = defaultdict(list)
         self.uninterrupted: dict[SampleKey, list[Case]] = defaultdict(list)
+        # Samples with a score and no call: from a cache, or failed before they could make one.
+        self.uncalled: dict[SampleKey, list[Case]] = defaultdict(list)
+        self._by_arm = by_arm
         for case in side.trials:
-            key = SampleKey(case.sample, case.arm if by_arm else "")
+            key = self.key_of(case)
             self.all[key].append(case)
             if case.is_uninterrupted:
                 self.uninterrupted[key].append(case)
+        for case in side.cases.uncalled:
+            if self.has_arm_of(case) and (key := self.key_of(case)) not in self.all:
+                self.uncalled[key].append(case)
+
+    def key_of(self, case: Case) -> SampleKey:
+        return SampleKey(case.sample, case.arm if self._by_arm else "")
+
+    def has_arm_of(self, case: Case) -> bool:
+        """Return whether a case is of an arm that made calls, or may not have named its one."""
+        return case.arm in self.side.arms or not (case.arm or self._by_arm)
 
     def cut_short(self, other: "Half") -> dict[SampleKey, list[Case]]:
         """Return the cases that are not uninterrupted, in the samples that both sides have."""
@@ -222,7 +235,8 @@ class Half:
         return [case for key in keys for case in self.uninterrupted[key]]
 
     def scores(self, key: SampleKey, name: str | None) -> TrialScores:
-        scores = (case.score_named(name) for case in self.uninterrupted[key])
+        cases = self.uninterrupted.get(key) or self.uncalled.get(key, ())
+        scores = (case.score_named(name) for case in cases)
         return tuple(score for score in scores if score is not None)
 
 
@@ -240,6 +254,12 @@ class Match:
             key: min(len({case.trial for case in half.uninterrupted[key]}) for half in self.halves)
             for key in sorted(self.a.uninterrupted.keys() & self.b.uninterrupted.keys())
         }
+        # Those that made calls on one side only are matched in score alone.
+        self.without_cost = {
+            key: min(len(half.uncalled[key]), len(other.uninterrupted[key]))
+            for half, other in (self.halves, self.halves[::-1])
+            for key in sorted(half.uncalled.keys() & other.uninterrupted.keys())
+        }
 
     @property
     def halves(self) -> tuple[Half, Half]:
@@ -256,13 +276,14 @@ class Match:
     @property
     def left_out(self) -> int:
         """How many samples that either side has are not compared."""
-        return len({key.sample for half in self.halves for key in half.all}) - self.samples
+        samples = {key.sample for half in self.halves for key in half.all}
+        return len(samples - {key.sample for key in (*self.trials, *self.without_cost)})
 
     @property
     def unseen_cases(self) -> int:
         """How many cases B has not reached. If its harness counted none, it has as many as A."""
-        all_cases = self.b.side.expected_cases or len(self.a.side.trials)
-        return max(0, all_cases - len(self.b.side.trials))
+        a, b = (len(half.side.cases) + len(half.side.cases.uncalled) for half in self.halves)
+        return max(0, (self.b.side.expected_cases or a) - b)
 
     @property
     def shares_cases(self) -> bool:
