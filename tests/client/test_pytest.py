@@ -25,6 +25,9 @@ def test_refused():
 
 def test_gives_up(): pytest.skip()
 
+@pytest.mark.skip
+def test_marked(): pass
+
 @pytest.mark.xfail
 def test_known_to_fail(): assert False
 """
@@ -35,19 +38,20 @@ def test_a_test_is_a_case_and_passing_is_its_score(python, proxy, tmp_path, work
     (tmp_path / "test_shop.py").write_text(TESTS)
     spread = ["-p", "xdist.plugin", "-n", str(workers)] if workers else []
     done = python(["-m", "pytest", "-q", *spread], status=1, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
-    assert "7 failed, 6 passed, 1 skipped, 1 xfailed, 1 error" in done.stdout
+    assert "7 failed, 6 passed, 2 skipped, 1 xfailed, 1 error" in done.stdout
 
     cases = proxy.label("case")
     assert len(cases) == 16
     assert cases == {path: f"test_shop.py::{path[1:]}" for path in cases}
-    assert {report["cases"] for report in proxy.reports if "cases" in report} == {16}
+    assert {report["cases"] for report in proxy.reports if "cases" in report} == {17}
     endings = [report for report in proxy.reports if "case" in report]
-    assert len(endings) == 16
+    assert len(endings) == 17
     assert {each["case"].partition("::")[2]: (each["ended"], each.get("score")) for each in endings} == {
         **{f"test_even[{number}]": ("finished", 1 - number % 2) for number in range(12)},
         "test_not_set_up": ("error", None),
         "test_refused": ("error", None),
         "test_gives_up": ("finished", None),
+        "test_marked": ("finished", None),
         "test_known_to_fail": ("finished", 0),
     }
 

@@ -85,6 +85,11 @@ def _make_skipped(report: Any, item: Any) -> None:
     report.longrepr = (path, (line or 0) + 1, f"Skipped: {_SKIP_REASON}")
 
 
+def _is_skipped_anyway(report: Any) -> bool:
+    """Return whether a test was skipped by its own mark or fixture, and not by an early stop."""
+    return bool(report.skipped) and _SKIP_REASON not in str(report.longrepr)
+
+
 def _report(case: Scope, steps: list[_Step]) -> None:
     """A test that was refused, or could not be set up, has no score: it did not fail on merit."""
     if any(step.turned_away for step in steps):
@@ -94,6 +99,8 @@ def _report(case: Scope, steps: list[_Step]) -> None:
     if not ran:
         if any(step.report.failed for step in steps):
             report_harness_case(case, "error")
+        elif any(_is_skipped_anyway(step.report) for step in steps):
+            report_harness_case(case, "finished")  # or the sweep would seem never to reach it
         return
     body = ran[-1].report
     if any(step.refused for step in ran):
