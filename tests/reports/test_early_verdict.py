@@ -143,11 +143,24 @@ def test_a_run_that_was_cut_or_died_has_no_verdict(cli, fill, verdict):
     fill(*cases("a", [0] * 40), *cases("b", [1] * 30))
     assert verdict(state="ended")["passes"] is True
     assert verdict(state="failed")["passes"] is None
-    assert verdict(state="running")["passes"] is None
+    assert verdict(state="running")["failures"] == ["b is still running, or was killed."]
     assert verdict(state="failed", expected=30)["passes"] is True
     fill(refused(run="b", case="31"))
     assert verdict(state="ended")["passes"] is None
     assert "No verdict: b was cut short" in cli("receipt", "b").words
+
+
+@pytest.mark.parametrize("expected", [None, 20])
+def test_a_run_that_died_after_its_first_round_of_trials_has_no_verdict(fill, verdict, expected):
+    ids = [f"{sample}#{trial}" for trial in (1, 2) for sample in range(10)]
+    fill(*cases("a", [1] * 20, ids=ids), *cases("b", [1] * 12, ids=ids))
+    assert verdict(state="failed", expected=expected)["passes"] is None
+
+
+def test_a_run_with_no_case_ids_is_not_cheaper_for_having_died(fill, verdict):
+    fill(*(row(run="a") for _ in range(5)), row(run="b"))
+    assert verdict(None, "10%", state="failed")["passes"] is None
+    assert verdict(None, "10%", state="ended")["passes"] is True
 
 
 def test_a_lead_that_the_rest_cannot_undo_is_a_verdict_at_any_risk():

@@ -445,7 +445,7 @@ def _side_notes(match: Match, half: Half, other: Half) -> Iterator[str]:
         yield f"Compared in score, but not in cost: {samples} with no call in {side.name}."
     unmatched = half.all.keys() - other.all.keys() - match.without_cost.keys()
     if alone := [key for key in unmatched if key.arm not in arms_alone]:
-        cases = sum(len({case.trial for case in half.all[key]}) for key in alone)
+        cases = sum(map(half.count_trials, alone))
         counted = show_coverage(len({key.sample for key in alone}), cases)
         yield f"Left out: {counted} only in {side.name}."
     if cut_short := [case for own in half.cut_short(other).values() for case in own]:

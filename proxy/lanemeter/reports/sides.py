@@ -36,6 +36,7 @@ class Side:
         self.score_is_complete = True  # in each of its runs
         self.may_lack_cases = False  # its score is partial, or its command may have died midway
         self.stopped_early = False
+        self.is_under_way = False  # held to a baseline by a command that is running, or was killed
         self.expected_cases: int | None = None  # in all arms, if its harness has counted them
         self._models: set[tuple[str, str, str]] = set()  # with their arms and lanes
         self._runs: set[str | None] = set()
@@ -69,6 +70,7 @@ class Side:
             check = ledger.check_of(runs[0])
             state = check.state if check else "ended"
             self.stopped_early = state == "stopped_early"
+            self.is_under_way = state == "running"
             self.may_lack_cases |= state != "ended" and self.expected_cases is None
         bypassed = ledger.bypassed()
         self.bypassed = sum(bypassed.get(run or "", 0) for run in self._runs)
@@ -222,6 +224,9 @@ class Half:
     def has_arm_of(self, case: Case) -> bool:
         """Return whether a case is of an arm that made calls, or may not have named its one."""
         return case.arm in self.side.arms or not (case.arm or self._by_arm)
+
+    def count_trials(self, key: SampleKey) -> int:
+        return len({case.trial for case in self.all.get(key) or self.uncalled.get(key, ())})
 
     def cut_short(self, other: "Half") -> dict[SampleKey, list[Case]]:
         """Return the cases that are not uninterrupted, in the samples that both sides have."""

@@ -89,6 +89,8 @@ def find_failures(
     failures = []
     if match.b.side.stopped_early:
         failures.append(f"{match.b.name} was stopped early, before this was settled.")
+    elif was_cut_short(match) and match.b.side.is_under_way:
+        failures.append(f"{match.b.name} is still running, or was killed.")
     elif was_cut_short(match):
         failures.append(f"{match.b.name} was cut short, so its full cost is unknown.")
     if match.by_arm and (missing := sorted(match.a.side.arms - match.b.side.arms)):
@@ -114,14 +116,19 @@ def was_cut_short(match: Match) -> bool:
     a, b = match.halves
     if total_of(b.side.cases.without_case.values()).refused:
         return True
-    if b.side.may_lack_cases and a.all.keys() - b.all.keys():
-        return True  # it may never have reached those
+    if b.side.may_lack_cases and _lacks_work(a, b):
+        return True  # it may never have reached that
     in_a = a.cut_short(b)
     return b.side.stopped_early or any(
         len({case.trial for case in cases}) > len(in_a.get(key, ()))
         or not all(map(_failed_by_itself, cases))
         for key, cases in b.cut_short(a).items()
     )
+
+
+def _lacks_work(a: Half, b: Half) -> bool:
+    """Return whether B has fewer trials of some sample. With no case ids, nothing rules it out."""
+    return not a.all or any(b.count_trials(key) < a.count_trials(key) for key in a.all)
 
 
 def _failed_by_itself(case: Case) -> bool:
