@@ -132,6 +132,13 @@ def test_cost_can_fail_early_but_never_pass(fill, verdict):
     assert ran_on["passes"] is True and "a case can cost any amount" in ran_on["notes"][0]
 
 
+def test_a_failure_in_cost_stands_though_the_stop_cuts_running_cases(fill, verdict):
+    fill(*cases("a", [None] * 40), *cases("b", [None] * 12, usd="0.3"))
+    assert verdict(None, "10%")["passes"] is False
+    fill(*(row(run="b", case=str(n), delivered=False) for n in range(12)))
+    assert verdict(None, "10%")["passes"] is False
+
+
 @pytest.mark.parametrize(("other", "passes"), [([1] * 30, True), ([0] * 30, False), ([], None)])
 def test_every_arm_has_to_pass_and_any_can_fail(fill, verdict, other, passes):
     fill(*cases("a", [0.5] * 99, arm="x"), *cases("a", [0.5] * 99, arm="y"))

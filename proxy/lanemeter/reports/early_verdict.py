@@ -202,7 +202,7 @@ class _CostTest:
         }
 
         def margin(key: SampleKey, case: Case) -> float:
-            return (case.last_nanousd(lane) if case.is_uninterrupted else 0) - maximums[key]
+            return case.last_nanousd(lane) - maximums[key]  # it can only go on to spend more
 
         samples = _among(self._samples, maximums)
         return _prove(self._match, samples, margin, -max(maximums.values(), default=0), risk)
