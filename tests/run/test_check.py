@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sys
 
 import pytest
@@ -86,6 +87,51 @@ async def test_a_baseline_that_shares_no_sample_is_reported_while_the_command_ru
     await eventually(lambda: "A case here: 'x0'. There: 'c0'." in (site.folder / "log").read_text())
     process.stdin.close()
     assert await process.wait() == 2
+
+
+async def start(site, harness, *flags, cases):
+    """Start a run whose command waits at its end, and return once it has reported every case."""
+    harness = harness.replace("sys.exit(status)", "open('waiting', 'w'); sys.stdin.read()")
+    words = ("run", "--name", "r", "--no-adapters", *flags, "--", sys.executable, "-c", harness, "c", cases, 1, 0)
+    process = await site.start(LANEMETER, *words, stdin=asyncio.subprocess.PIPE)
+    await eventually((site.folder / "waiting").exists)
+    return process
+
+
+async def test_a_harness_that_takes_a_signal_calmly_does_not_pass_on_a_part(site):
+    calm = "import signal, sys; signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))" + HARNESS
+    process = await start(site, calm, *GATE, cases=3)
+    process.send_signal(signal.SIGTERM)
+    assert await process.wait() == 1
+
+
+async def test_a_shard_that_ends_last_keeps_the_stop_of_another(site):
+    process = await start(site, HARNESS, *GATE, cases=1)
+    code, _, _ = await run(site, *GATE, "--stop-early")
+    process.stdin.close()
+    assert (code, await process.wait()) == (0, 0)
+
+
+async def test_a_stop_that_spares_only_a_skipped_case_is_none(site):
+    harness = (
+        HARNESS.partition("for n in")[0]
+        + """
+for n in range(cases):
+    post("/v1/chat/completions", {"model": "m", "messages": []}, **{"X-Eval-Case": f"c{n}"})
+for n in range(cases):
+    post("/lanemeter/cases", {"case": f"c{n}", "ended": "finished", "score": score})
+post("/lanemeter/cases", {"case": "skipped", "ended": "finished"})
+while not post("/lanemeter/runs", {"cases": cases + 1})["x-lanemeter-stopped"]:
+    time.sleep(0.02)
+sys.exit(255)  # which is no signal's
+"""
+    )
+    words = ("run", "--no-adapters", "--receipt", "r.json", *GATE, "--stop-early")
+    code, _, errors = await site.cli(*words, "--", sys.executable, "-c", harness, "c", 20, 1, 0)
+    receipt = json.loads((site.folder / "r.json").read_text())
+    assert (code, receipt["verdict"]["stopped_early"], receipt["total"]["score_is_complete"]) == (0, False, True), (
+        errors
+    )
 
 
 @pytest.mark.parametrize(

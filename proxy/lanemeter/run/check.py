@@ -83,15 +83,17 @@ async def watching(proxy: RunningProxy, run: str, check: RunCheck | None) -> Asy
 
 
 async def record_ending(
-    proxy: RunningProxy, context: Context, run: str, check: RunCheck, status: int
+    proxy: RunningProxy, context: Context, run: str, check: RunCheck, *, has_failed: bool
 ) -> None:
     """Record how the command ended. A stop that came too late to spare any case is none."""
-    check = replace(check, state="failed" if status else "ended", shuffle=proxy.state.shuffle)
+    check = replace(check, state="failed" if has_failed else "ended", shuffle=proxy.state.shuffle)
+    match = await asyncio.to_thread(read_match, context, run, check)
+    side = match.b.side  # if it is already stopped, that was by a shard which ran beside this one
+    may_have_more = side.expected_cases is None and match.unseen_cases > 0
+    has_spared = proxy.state.stopped_early and (may_have_more or not side.score_is_complete)
+    if has_spared or side.stopped_early:
+        check = replace(check, state="stopped_early")
     await proxy.ledger.record_check(run, check)
-    if proxy.state.stopped_early:
-        match = await asyncio.to_thread(read_match, context, run, check)
-        if match.unseen_cases or not match.b.side.score_is_complete:
-            await proxy.ledger.record_check(run, replace(check, state="stopped_early"))
 
 
 class _Look(Struct):

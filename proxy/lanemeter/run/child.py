@@ -16,11 +16,16 @@ from lanemeter.text import printable
 
 _NOT_FOUND_STATUS = 127
 _NOT_EXECUTABLE_STATUS = 126
-SIGNALLED_STATUS = 128
+_SIGNALLED_STATUS = 128
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _FOR_THE_COMMANDS_OWN_USE = (signal.SIGUSR1, signal.SIGUSR2)
 
 log = logging.getLogger(__name__)
+
+
+def shows_a_signal(status: int) -> bool:
+    """Return whether a status is a shell's for a signal. 255, from `exit(-1)`, is not."""
+    return status - _SIGNALLED_STATUS in signal.valid_signals()
 
 
 def _in_foreground() -> bool:
@@ -36,6 +41,7 @@ class Child:
 
     def __init__(self) -> None:
         self.hurried = asyncio.Event()  # set when a signal comes after the command had ended
+        self.was_asked_to_stop = False  # then even a status of 0 may leave its work half done
         self._process: subprocess.Popen[bytes] | None = None
 
     @contextmanager
@@ -74,7 +80,7 @@ class Child:
         if status >= 0:
             return status
         log.error("a signal ended the command: %s", signal.strsignal(-status))
-        return SIGNALLED_STATUS - status
+        return _SIGNALLED_STATUS - status
 
     def _pass_on(self, number: int, on_stop: Callable[[], None]) -> None:
         if number not in _FOR_THE_COMMANDS_OWN_USE:
@@ -82,6 +88,7 @@ class Child:
         if self._process is None or self._process.returncode is not None:
             self.hurried.set()
             return
+        self.was_asked_to_stop |= number not in _FOR_THE_COMMANDS_OWN_USE
         # The terminal signals the command too, and many harnesses skip saving on a second Ctrl-C.
         if number in _FROM_THE_KEYBOARD and _in_foreground():
             return

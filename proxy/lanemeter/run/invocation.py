@@ -17,7 +17,7 @@ from lanemeter.ledger.reader import LedgerReader
 from lanemeter.ledger.selection import Selection
 from lanemeter.reports.receipt import HIDDEN, ResumeCommand, rejected_notes
 from lanemeter.reports.verdict import Verdict
-from lanemeter.run.child import SIGNALLED_STATUS
+from lanemeter.run.child import shows_a_signal
 from lanemeter.state import HarnessResume
 from lanemeter.text import plural, printable
 
@@ -92,7 +92,7 @@ class Invocation:
     def is_decided_by_verdict(self) -> bool:
         """Whether the command's own status is set aside. It is not if a signal ended it."""
         passes = self.verdict.record["passes"] if self.verdict else None
-        if passes is None or self.status > SIGNALLED_STATUS:
+        if passes is None or shows_a_signal(self.status):
             return False
         return self.may_stop_early or not passes
 

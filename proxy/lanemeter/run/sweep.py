@@ -101,7 +101,7 @@ class Sweep:
                     may_stop_early=self._may_stop_early,
                 )
                 try:
-                    await self._print_receipt(proxy, invocation)
+                    await self._print_receipt(proxy, invocation, child)
                 except UserError as error:
                     _say(f"lanemeter: {error}")
                     return invocation.exit_status or _OWN_FAILURE_STATUS
@@ -161,14 +161,17 @@ class Sweep:
                 catching, os.environ, Path(folder), has_client=self.adapters
             )
 
-    async def _print_receipt(self, proxy: RunningProxy, invocation: Invocation) -> None:
+    async def _print_receipt(
+        self, proxy: RunningProxy, invocation: Invocation, child: Child
+    ) -> None:
         if invocation.rejected:
             await proxy.ledger.record_run(self.name, rejected=invocation.rejected)
         collect_garbage_rarely()
         context = Context(proxy.ledger.reader, self.config)
         context.prices = proxy.prices  # those that the calls were booked at
         if self.check:
-            await record_ending(proxy, context, self.name, self.check, invocation.status)
+            has_failed = invocation.status != 0 or child.was_asked_to_stop
+            await record_ending(proxy, context, self.name, self.check, has_failed=has_failed)
         await asyncio.to_thread(invocation.count_calls, context.ledger, self.name)
         receipt = await asyncio.to_thread(
             read_receipt, context, self.name, solved_at=self.solved_at, may_be_empty=True
