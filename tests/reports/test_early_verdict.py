@@ -135,7 +135,7 @@ def test_cost_can_fail_early_but_never_pass(fill, verdict):
 def test_a_failure_in_cost_stands_though_the_stop_cuts_running_cases(fill, verdict):
     fill(*cases("a", [None] * 40), *cases("b", [None] * 12, usd="0.3"))
     assert verdict(None, "10%")["passes"] is False
-    fill(*(row(run="b", case=str(n), delivered=False) for n in range(12)))
+    fill(*(row(run="b", case=str(n), delivered=False) for n in range(1, 12)))
     assert verdict(None, "10%")["passes"] is False
 
 
@@ -168,6 +168,13 @@ def test_a_run_with_no_case_ids_is_not_cheaper_for_having_died(fill, verdict):
     fill(*(row(run="a") for _ in range(5)), row(run="b"))
     assert verdict(None, "10%", state="failed")["passes"] is None
     assert verdict(None, "10%", state="ended")["passes"] is True
+
+
+def test_a_verdict_says_which_samples_it_does_not_cover(fill, verdict):
+    fill(*cases("a", [1] * 5, ids="abcde"), *cases("b", [1] * 4, ids="defg"))
+    notes = verdict(state="ended")["notes"]
+    assert "Not judged: 3 samples that only a finished." in notes
+    assert "Not judged: 2 samples that only b finished." in notes
 
 
 def test_a_lead_that_the_rest_cannot_undo_is_a_verdict_at_any_risk():

@@ -8,7 +8,11 @@ import sys
 import pytest
 
 from lanemeter.budgets.messages import STOPPED_HEADER
-from reports.calls import row, said
+from lanemeter.cases import RunCheck
+from lanemeter.config.loading import load_config
+from lanemeter.reports.context import open_context
+from lanemeter.run.check import _look_at
+from reports.calls import refused, row, said
 from reports.commands import write
 from rig import LANEMETER, eventually
 from web.markup import visit
@@ -110,6 +114,26 @@ async def test_a_shard_that_ends_last_keeps_the_stop_of_another(site):
     code, _, _ = await run(site, *GATE, "--stop-early")
     process.stdin.close()
     assert (code, await process.wait()) == (0, 0)
+
+
+async def test_a_partial_baseline_and_a_drop_without_its_sign_are_warned_of(site):
+    await write(site.folder / "lanemeter.db", [refused(run="base", case="c30")])
+    _, _, errors = await site.cli("run", "--against", "base", "--fail-score-below", "0.05", "--", "true")
+    assert "the baseline base is partial" in errors and "For a drop of that much, write -0.05" in errors
+
+
+async def test_a_baseline_that_is_still_running_stops_nothing(site):
+    def has_verdict():
+        with open_context(load_config(site.config)) as context:
+            look = _look_at(context, run="r", check=RunCheck("base", None, "-0.05", may_stop_early=True))
+        return json.loads(look)["has_verdict"]
+
+    solved = [entry for n in range(20) for entry in (row(run="r", case=f"c{n}"), said("r", f"c{n}", "finished", 1))]
+    await write(site.folder / "lanemeter.db", solved)
+    assert await asyncio.to_thread(has_verdict)
+    await site.serve()
+    await site.call(run="base", case="c30")
+    assert not await asyncio.to_thread(has_verdict)
 
 
 async def test_a_stop_that_spares_only_a_skipped_case_is_none(site):

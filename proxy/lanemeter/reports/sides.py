@@ -226,7 +226,7 @@ class Half:
         return case.arm in self.side.arms or not (case.arm or self._by_arm)
 
     def count_trials(self, key: SampleKey) -> int:
-        return len({case.trial for case in self.all.get(key) or self.uncalled.get(key, ())})
+        return len({case.trial for case in self.all.get(key) or self.uncalled.get(key, [])})
 
     def cut_short(self, other: "Half") -> dict[SampleKey, list[Case]]:
         """Return the cases that are not uninterrupted, in the samples that both sides have."""
@@ -240,7 +240,7 @@ class Half:
         return [case for key in keys for case in self.uninterrupted[key]]
 
     def scores(self, key: SampleKey, name: str | None) -> TrialScores:
-        cases = self.uninterrupted.get(key) or self.uncalled.get(key, ())
+        cases = self.uninterrupted.get(key) or self.uncalled.get(key, [])
         scores = (case.score_named(name) for case in cases)
         return tuple(score for score in scores if score is not None)
 

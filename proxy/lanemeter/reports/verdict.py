@@ -19,7 +19,7 @@ from lanemeter.reports.intervals import CONFIDENCE
 from lanemeter.reports.overview import Overview
 from lanemeter.reports.remaining import remaining_of
 from lanemeter.reports.scores import show_coverage
-from lanemeter.reports.sides import Match, read_run
+from lanemeter.reports.sides import Half, Match, read_run
 from lanemeter.reports.tally import Figure
 from lanemeter.reports.thresholds import parse_thresholds, verdict_lines, was_cut_short
 from lanemeter.text import plural
@@ -91,9 +91,20 @@ def read_verdict(
         record["passes"] = not record["failures"]
         record["samples"] = match.samples
         record["cases"] = match.cases
+        record["notes"] += _left_out_notes(match.a, match.b)
         if check.may_stop_early:
             record["notes"].append(f"It was not stopped early: {why_it_ran_on(match, thresholds)}.")
+    if record["passes"] is not None:
+        record["notes"] += _left_out_notes(match.b, match.a)
     return Verdict(record, comparison)
+
+
+def _left_out_notes(half: Half, other: Half) -> Iterator[str]:
+    """Yield how much of one run the verdict does not cover, since the other has no result."""
+    finished = {key.sample for key in half.uninterrupted}
+    matched = {key.sample for key in (*other.uninterrupted, *other.uncalled)}
+    if alone := len(finished - matched):
+        yield f"Not judged: {plural(alone, 'sample')} that only {half.name} finished."
 
 
 def _what_was_saved(match: Match, overview: Overview) -> tuple[int, Figure]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -14,12 +14,14 @@ from msgspec.structs import replace
 from lanemeter.cases import RunCheck
 from lanemeter.config.settings import Config
 from lanemeter.errors import UserError
+from lanemeter.ledger.ledger import now_us
 from lanemeter.proxy import RunningProxy
 from lanemeter.reports.context import Context, known_run, open_context
 from lanemeter.reports.early_verdict import early_verdict
-from lanemeter.reports.scores import read_scores
+from lanemeter.reports.formatting import show_score
+from lanemeter.reports.scores import Scores, read_scores
 from lanemeter.reports.sides import Match
-from lanemeter.reports.thresholds import parse_thresholds
+from lanemeter.reports.thresholds import ScoreFloor, parse_thresholds
 from lanemeter.reports.verdict import read_match
 
 STOP_EARLY_VARIABLE = "LANEMETER_STOP_EARLY"  # tells adapters to be ready to end their harness
@@ -54,15 +56,28 @@ def parse_check(
         return None
     with open_context(config) as context:
         baseline = known_run(context.ledger, against)
-        has_scores = read_scores(context.ledger, [baseline])[baseline].scored > 0
+        scores = read_scores(context.ledger, [baseline])[baseline]
     if baseline == run:
         raise UserError("--against names this run itself; give it another --name")
-    if thresholds.floor and not has_scores:
+    if thresholds.floor and not scores.scored:
         raise UserError(
             f"the baseline {baseline} has no scores for --fail-score-below. "
             "`lanemeter scores import` can add them."
         )
+    for doubt in _doubts(baseline, scores, thresholds.floor):
+        log.warning("%s", doubt)
     return RunCheck(baseline, fail_above, fail_score_below, may_stop_early=stop_early)
+
+
+def _doubts(baseline: str, scores: Scores, floor: ScoreFloor | None) -> Iterator[str]:
+    """Yield what may make a pass mean less than was meant."""
+    if not scores.is_complete:
+        yield f"the baseline {baseline} is partial, and only the cases that it finished are judged"
+    if floor and floor.kind == "mean" and floor.amount < (scores.mean or 0) / 2:
+        yield (
+            f"--fail-score-below {floor.amount:g} is a mean, and the baseline's is "
+            f"{show_score(scores.mean)}. For a drop of that much, write -{floor.amount:g}"
+        )
 
 
 @asynccontextmanager
@@ -166,6 +181,9 @@ class _Watch:
 
 
 def _look_at(context: Context, *, run: str, check: RunCheck) -> bytes:
+    # A baseline that is still running has only its quick cases, and could undo a verdict.
+    baseline = context.ledger.run_states([check.against], now_us())[check.against]
+    may_stop = check.may_stop_early and baseline.state not in ("running", "paused")
     match = read_match(context, run, check)
     thresholds = parse_thresholds(check.fail_above, check.fail_score_below)
     shares_a_sample = not match.a.all.keys().isdisjoint(match.b.all)
@@ -173,7 +191,7 @@ def _look_at(context: Context, *, run: str, check: RunCheck) -> bytes:
         started=sum(case.has_started for case in match.b.side.cases),
         shares_a_sample=shares_a_sample,
         mismatch=None if shares_a_sample else _mismatch(match),
-        has_verdict=check.may_stop_early and early_verdict(match, thresholds) is not None,
+        has_verdict=may_stop and early_verdict(match, thresholds) is not None,
     )
     return msgspec.json.encode(look)
 
