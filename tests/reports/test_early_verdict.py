@@ -124,6 +124,12 @@ def test_a_score_outside_0_to_1_rules_out_an_early_verdict(fill, verdict, side):
     assert "some scores are not from 0 to 1" in verdict(state="ended")["notes"][0]
 
 
+@pytest.mark.parametrize("below", ["-0.05", "80"])
+def test_a_run_with_no_score_yet_has_no_early_verdict(fill, verdict, below):
+    fill(*cases("a", [0] * 40), *cases("b", [None] * 20))
+    assert verdict(below)["passes"] is None
+
+
 def test_cost_can_fail_early_but_never_pass(fill, verdict):
     fill(*cases("a", [0] * 40), *cases("b", [1] * 40, usd="0.3"))
     assert verdict(above="10%")["failures"] == ["agent: the cost would rise by more than 10%."]

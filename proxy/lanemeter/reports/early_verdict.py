@@ -17,14 +17,14 @@ twentyfold with a chance of at most 5%, however often it is looked at.
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from lanemeter.cases import show_case
 from lanemeter.reports.cases import Case
 from lanemeter.reports.intervals import CONFIDENCE
 from lanemeter.reports.scores import mean_of
-from lanemeter.reports.sides import Match, SampleKey
+from lanemeter.reports.sides import Half, Match, SampleKey
 from lanemeter.reports.thresholds import ScoreFloor, Thresholds
 from lanemeter.text import plural
 
@@ -61,7 +61,8 @@ class _Proof(NamedTuple):
 
 def early_verdict(match: Match, thresholds: Thresholds) -> EarlyVerdict | None:
     """Return the verdict, or None if the rest of the sweep could still change it."""
-    floor = thresholds.floor if _scores_are_bounded(match, thresholds) else None
+    has_scores = bool(_scores_of(match.b, thresholds.score))  # until then its range is a guess
+    floor = thresholds.floor if has_scores and _scores_are_bounded(match, thresholds) else None
     scores = _ScoreTest(match, floor, thresholds.score) if floor else None
     rise = None if match.by_arm else thresholds.max_rise
     costs = None if rise is None else _CostTest(match, rise)
@@ -259,11 +260,10 @@ def _most_cases(match: Match) -> float:
 
 
 def _scores_are_bounded(match: Match, thresholds: Thresholds) -> bool:
-    return all(0 <= score <= 1 for score in _all_scores(match, thresholds.score))
+    scores = (score for half in match.halves for score in _scores_of(half, thresholds.score))
+    return all(0 <= score <= 1 for score in scores)
 
 
-def _all_scores(match: Match, name: str | None) -> Iterator[float]:
-    for half in match.halves:
-        for case in (*half.side.cases, *half.side.cases.uncalled):
-            if (score := case.score_named(name)) is not None:
-                yield score
+def _scores_of(half: Half, name: str | None) -> list[float]:
+    scores = (case.score_named(name) for case in (*half.side.cases, *half.side.cases.uncalled))
+    return [score for score in scores if score is not None]
