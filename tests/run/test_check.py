@@ -181,3 +181,14 @@ async def test_only_cases_that_have_not_started_are_turned_away(site):
         assert (await site.call(case=case, lane="judge", headers={"x-lanemeter-arm": arm})).status == 200
     reply = await site.call(case="new")
     assert (reply.status, reply.error["code"], reply.headers[STOPPED_HEADER]) == (403, "stopped_early", "1")
+
+
+@pytest.mark.slow
+async def test_a_file_that_xdist_cannot_collect_lets_no_test_pass_the_gate(site):
+    call = 'urllib.request.urlopen(os.environ["LANEMETER_AGENT_URL"] + "/chat/completions", b\'{"model": "m"}\')'
+    (site.folder / "test_a.py").write_text(f"import os, urllib.request\ndef test_a(): {call}")
+    command = ("--", sys.executable, "-m", "pytest", "-n1", "-p", "no:cacheprovider")
+    assert (await site.cli("run", "--name", "whole", *command))[0] == 0
+    (site.folder / "test_b.py").write_text("import missing")
+    code, _, errors = await site.cli("run", "--against", "whole", "--fail-score-below", "0", "--stop-early", *command)
+    assert (code, "No verdict" in errors, len(site.stand_in.seen)) == (1, True, 1), errors

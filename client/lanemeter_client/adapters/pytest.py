@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 HARNESS = "pytest"
 
-_SKIP_REASON = "lanemeter stopped the run early, since its verdict is known"
+_SKIPPED_BY_US = "lanemeter stopped the run early"
+_SKIP_REASON = f"{_SKIPPED_BY_US}, since its verdict is known"
+_BROKEN_REASON = f"{_SKIPPED_BY_US}, since a sweep with errors in collection can have no verdict"
 _SHUFFLE = "--random-order-bucket=global, from the plugin pytest-random-order"
 
 
@@ -33,13 +35,15 @@ class _Step(NamedTuple):
 def adapt(config: ModuleType) -> None:
     class Plugin:
         def __init__(self) -> None:
+            self._is_broken = False
             self._steps: dict[str, list[_Step]] = {}  # by node id, until the test is torn down
 
         @config.hookimpl(hookwrapper=True)  # type: ignore[untyped-decorator]
         def pytest_runtest_protocol(self, item: Any) -> Generator[None, Any, None]:
             with adapting(HARNESS):
-                if stopping.has_stopped():
-                    item.add_marker(importlib.import_module("pytest").mark.skip(_SKIP_REASON))
+                if self._is_broken or stopping.has_stopped():
+                    reason = _BROKEN_REASON if self._is_broken else _SKIP_REASON
+                    item.add_marker(importlib.import_module("pytest").mark.skip(reason))
             with scope.changed(**harness_case_labels(HARNESS, {"case": case_name(item.nodeid)})):
                 yield
 
@@ -60,6 +64,8 @@ def adapt(config: ModuleType) -> None:
 
         def pytest_collection_finish(self, session: Any) -> None:
             with adapting(HARNESS):
+                # pytest would stop here, but xdist goes on, and what is left might pass the gate.
+                self._is_broken = stopping.may_stop_early() and _has_broken_files(session)
                 if session.items and not session.config.getoption("collectonly"):
                     report_case_count(len(session.items))
                     stopping.report_order(_SHUFFLE, is_shuffled=_is_shuffled(session.config))
@@ -70,6 +76,10 @@ def adapt(config: ModuleType) -> None:
 
     # PYTEST_PLUGINS would be simpler, but stops a pytest that inherits it without PYTHONPATH.
     intercept(HARNESS, config.PytestPluginManager, "__init__", after=register)
+
+
+def _has_broken_files(session: Any) -> bool:
+    return session.testsfailed > 0 and not session.config.getoption("continue_on_collection_errors")
 
 
 def _is_shuffled(config: Any) -> bool:
@@ -87,7 +97,7 @@ def _make_skipped(report: Any, item: Any) -> None:
 
 def _is_skipped_anyway(report: Any) -> bool:
     """Return whether a test was skipped by its own mark or fixture, and not by an early stop."""
-    return bool(report.skipped) and _SKIP_REASON not in str(report.longrepr)
+    return bool(report.skipped) and _SKIPPED_BY_US not in str(report.longrepr)
 
 
 def _report(case: Scope, steps: list[_Step]) -> None:
