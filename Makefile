@@ -4,7 +4,10 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 
 BENCHMARKS ?= overhead catching sweeps waiters postgres reports page client simulations whole_cases stopping
 
-.PHONY: serve demo test test-slow test-optin lint bench dashboards dev bytecode
+# Tests and benchmarks start many interpreters. Without bytecode, each would compile the source and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve demo test test-slow test-optin lint bench dashboards dev
 
 serve: .venv/.installed
 	$(BIN)/lanemeter serve $(ARGS)
@@ -13,10 +16,10 @@ demo: dev
 	$(BIN)/python examples/demo.py
 
 # Many tests wait on timers, so a third worker pays even on two cores. The two folders have no quick test to collect.
-test: dev bytecode
+test: dev
 	$(BIN)/python -m pytest -q -n 3 --dist worksteal --ignore tests/faults --ignore tests/optin $(ARGS)
 
-test-slow: dev bytecode
+test-slow: dev
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
 test-optin: dev
@@ -29,17 +32,13 @@ lint: dev
 	$(BIN)/mypy --explicit-package-bases dashboards/generator
 	$(BIN)/lint-imports
 
-bench: dev bytecode
+bench: dev
 	@for name in $(BENCHMARKS); do echo "## $$name"; $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 dashboards: dev
 	$(BIN)/python -m dashboards.generator
 
 dev: .venv/.dev-installed
-
-# Tests and benchmarks start many interpreters. Where Python writes no bytecode itself, each would compile the source.
-bytecode: dev
-	@$(BIN)/python -m compileall -q proxy client exporters
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

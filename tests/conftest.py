@@ -87,7 +87,7 @@ def postgres():
         yield server
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def ledger_url(request, tmp_path):
     """An empty ledger of each kind."""
     if request.param == "sqlite":

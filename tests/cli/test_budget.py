@@ -12,6 +12,7 @@ from rig import budget, eventually
 
 
 @pytest.mark.parametrize("per", ["case", *(pytest.param(per, marks=pytest.mark.slow) for per in ("run", "day"))])
+@pytest.mark.slow
 async def test_a_pause_is_shown_and_the_command_shown_resumes_it(site, per):
     await site.serve(budget("it's", per=per, usd=0.1, on_empty="pause"))
     ids = {"run": "my run", "case": "-a $b"}

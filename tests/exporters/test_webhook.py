@@ -361,6 +361,7 @@ async def test_a_silent_webhook_stops_no_call_and_the_next_proxy_posts_what_it_m
     assert hook.seen("run", "spent") == [("r", "2.1")]
 
 
+@pytest.mark.slow
 async def test_the_last_call_of_lanemeter_run_still_alerts(hook, site):
     site.env = {"HOOK": f"{hook.url}\r\n"}
     site.configure(table("[[alerts]]", url_env="HOOK"))

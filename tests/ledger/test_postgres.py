@@ -16,6 +16,8 @@ from ledger.records import paid, pending
 from postgres import SlowLink, pgbouncer
 from rig import budget
 
+pytestmark = pytest.mark.slow
+
 
 async def test_a_read_and_a_commit_are_one_round_trip_each(postgres):
     case, pace = Bucket("case", "r", "c"), Pace(Budget("pace", {"calls": 60}), "calls")

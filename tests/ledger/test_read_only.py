@@ -60,6 +60,7 @@ def test_a_read_only_file_is_read_or_the_way_out_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("number", [2, 3])
+@pytest.mark.slow
 async def test_a_read_only_database_is_read_or_the_way_out_is_named(postgres, number):
     url = postgres.new_database()
     async with aclosing(connect(url)) as database:

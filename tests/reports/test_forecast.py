@@ -62,6 +62,7 @@ def test_each_lane_is_scaled_and_gets_a_budget_flag_that_parses(cli, fill):
     assert [(each.lane, each.per, each.usd) for each in budgets] == [(("agent",), "run", 130), (("judge",), "run", 21)]
 
 
+@pytest.mark.slow
 def test_the_flags_leave_room_for_holds_at_the_pilots_concurrency_and_for_the_last_cases(cli, fill):
     for number in range(40):  # four at a time
         together = {"run": "p", "case": str(number), "at": f"2026-03-15T12:{number // 4:02}", "duration_ms": 900}

@@ -13,6 +13,8 @@ from lanemeter.budgets.messages import stopped_early_reply
 from lanemeter_client.adapters.stopping import TURNED_AWAY
 from rig import CHAT, table
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import json, sys, urllib.error, urllib.request
 def call(url, model="m"):
@@ -144,7 +146,6 @@ except urllib.error.HTTPError:  # the receipt then suggests a price
 """
 
 
-@pytest.mark.slow
 async def test_an_api_in_one_file_is_known_to_server_client_prices_and_reconcile(site, bare_python, aiohttp_server):
     async def answer(request):
         return web.json_response({"model": "m", "usage": {"prompt_tokens": 3, "completion_tokens": 4}})

@@ -83,6 +83,7 @@ async def test_a_run_that_is_cut_or_shares_no_sample_does_not_pass(site):
     assert "No verdict: r was cut short" in errors
 
 
+@pytest.mark.slow
 async def test_a_baseline_that_shares_no_sample_is_reported_while_the_command_runs(site):
     command = (sys.executable, "-c", HARNESS.replace("sys.exit(status)", "sys.stdin.read()"), "x", 10, 1, 0)
     with (site.folder / "log").open("w") as log:
@@ -102,6 +103,7 @@ async def start(site, harness, *flags, cases):
     return process
 
 
+@pytest.mark.slow
 async def test_a_harness_that_takes_a_signal_calmly_does_not_pass_on_a_part(site):
     calm = "import signal, sys; signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))" + HARNESS
     process = await start(site, calm, *GATE, cases=3)
@@ -109,6 +111,7 @@ async def test_a_harness_that_takes_a_signal_calmly_does_not_pass_on_a_part(site
     assert await process.wait() == 1
 
 
+@pytest.mark.slow
 async def test_a_shard_that_ends_last_keeps_the_stop_of_another(site):
     process = await start(site, HARNESS, *GATE, cases=1)
     code, _, _ = await run(site, *GATE, "--stop-early")

@@ -16,6 +16,8 @@ from yarl import URL
 from internet import ELSEWHERE, TRUST_VARIABLES
 from rig import CHAT, LANEMETER, answer, needs_program, prompt, table
 
+pytestmark = pytest.mark.slow
+
 OPENAI = "https://api.openai.com" + CHAT
 BODY = json.dumps(prompt())
 CURL = ("curl", "--silent", "--show-error", "--fail-with-body", "--data", BODY)
@@ -316,7 +318,6 @@ async def test_openais_regional_hosts_are_booked_with_their_uplift(site, stand_i
 
 
 @isolated
-@pytest.mark.slow
 async def test_git_pip_and_a_browser_reach_other_hosts_as_they_do_alone(site, stand_in, internet):
     async def files(request):
         if request.path.endswith("/info/refs"):

@@ -186,6 +186,7 @@ def random_sweep(dice, run, arms, tagged_lanes):
             yield said(run, sample + trial, ended, dice.choice([0, 0.3, 1]), LATER, arm=arm)
 
 
+@pytest.mark.slow
 async def test_the_database_and_the_cases_agree_on_each_arms_score(ledger_url):
     """`runs` has the database find the scores that count, and a receipt's arms come from the calls."""
     dice = random.Random(1)

@@ -9,7 +9,6 @@ from rig import PRICE, budget, table
 from web.markup import record
 
 
-@pytest.mark.parametrize("ledger_url", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True)
 async def test_the_route_answers_as_the_command_does(site, ledger_url):
     await site.serve(f"ledger = {json.dumps(ledger_url)}", budget(per="case", usd=1))
     for lane, case in (("agent", "a/1"), ("judge", "a/1"), ("judge", "b")):

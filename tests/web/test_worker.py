@@ -23,7 +23,7 @@ from rig import LANEMETER, eventually
 from warm import real_run_process
 from web.markup import BROWSER, record, visit
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")]
 
 
 def workers_of(process):
@@ -38,7 +38,6 @@ def has_exited(pid):
     return True
 
 
-@pytest.mark.slow
 async def test_a_killed_worker_is_replaced_and_none_outlives_a_killed_proxy(site, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(site.folder))
     (site.folder / "pickle.py").write_text("raise SystemExit('imported from the current folder')")
@@ -63,7 +62,6 @@ async def test_a_killed_worker_is_replaced_and_none_outlives_a_killed_proxy(site
     assert site.log == log
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "how", "worker_is"),
     [
@@ -110,7 +108,6 @@ async def test_a_missing_ledger_gives_503_and_one_line_of_log(site, caplog):
     assert "lanemeter.db" in line
 
 
-@pytest.mark.slow
 async def test_a_worker_outlasts_an_outage_of_postgresql(site, postgres):
     site.configure(f"ledger = {json.dumps(postgres.new_schema())}")
     proxy = await site.spawn()
@@ -230,7 +227,6 @@ async def test_a_bug_in_a_report_comes_back_with_its_traceback(pool):
         await pool.run(faulty_report, stays)
 
 
-@pytest.mark.slow
 async def test_a_worker_exits_when_it_is_idle_and_when_its_report_is_abandoned(site, pool, monkeypatch):
     monkeypatch.setattr(worker, "run_process", real_run_process)
     monkeypatch.setattr(worker, "IDLE_SECONDS", 0.2)
