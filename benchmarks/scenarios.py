@@ -2,9 +2,10 @@
 
 import asyncio
 import re
+import sqlite3
 import statistics
 import subprocess
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from itertools import chain
 
@@ -13,6 +14,12 @@ import psutil
 from benchmarks.contenders import LANEMETER, Invalid, Lanemeter, request_body
 from benchmarks.ledgers import RUNS_IN_LARGE, ledger_of
 from benchmarks.load import CONNECTIONS, call_for, calling, cpu_per_call, in_turns, medians, percentile, timed, warm
+from lanemeter.budgets.limits import Budget
+from lanemeter.calls import DAY_US
+from lanemeter.ledger.ledger import open_ledger
+from lanemeter.money import NANO
+
+LIVE_RUNS = 200
 
 
 @dataclass(frozen=True)
@@ -150,6 +157,25 @@ async def waiting(bench):
     yield Row(f"CPU, {queue:,} calls waiting on one budget", "ms", figures)
 
 
+async def runs(bench):
+    """1 KB calls through a `serve` whose ledger has 200 live runs, each with a budget, and through one with none.
+
+    The runs are only rows, with leases that outlast the measurement. Each round has a scrape, so far more than usual.
+    """
+    seconds = bench.options.seconds
+    async with _together(Lanemeter(bench), Lanemeter(bench)) as servers:
+        async with open_ledger(servers[0].ledger) as ledger:
+            for run in map(str, range(LIVE_RUNS)):
+                await ledger.join(f"run-{run}", run, [Budget("cap", {"usd": NANO}, per="run", run=run)])
+        with closing(sqlite3.connect(servers[0].ledger)) as database, database:
+            database.execute(f"UPDATE processes SET seen_us = seen_us + {DAY_US} WHERE id LIKE 'run-%'")
+        if f"lanemeter_runs_live {LIVE_RUNS}" not in await servers[0].get("/metrics"):
+            raise Invalid(f"the scrape does not have {LIVE_RUNS} live runs")
+        await warm(servers, seconds)
+        busy, alone = await medians(bench.options.rounds, servers, lambda server: cpu_per_call(server, seconds))
+    yield Row(f"CPU, 1 KB call, beside {LIVE_RUNS} live runs", "ms", {"lanemeter": busy, "none": alone})
+
+
 async def _export_megabytes(server):
     words, peak = [LANEMETER, "calls", "--format=jsonl", f"--ledger={server.ledger}"], 0
     export = psutil.Popen(words, cwd=server.folder, stdout=subprocess.DEVNULL)
@@ -222,5 +248,6 @@ async def postgres(bench):
 
 
 SCENARIOS = {
-    each.__name__: each for each in (small, large, stream, latency, start, memory, waiting, ledger, reports, postgres)
+    each.__name__: each
+    for each in (small, large, stream, latency, start, memory, waiting, runs, ledger, reports, postgres)
 }

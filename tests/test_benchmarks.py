@@ -17,7 +17,7 @@ def test_every_scenario_runs_and_finds_each_row_and_span(postgres):
     )
     assert run.returncode == 0, run.stderr
     rows = [line for line in run.stdout.splitlines() if line.startswith("| ")][1:]
-    assert len(rows) == 16
+    assert len(rows) == 17
     assert all(re.search(r"\| [\d.,-]+ \S+", row) for row in rows)
 
 
