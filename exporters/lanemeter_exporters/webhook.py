@@ -406,7 +406,7 @@ def _threshold_notice(
 def _pause_notice(budget: Budget, pause: Pause, at_us: int) -> Notice:
     news = "has paused new cases" if pause.between_cases else "has paused its calls"
     text = _headline(budget, news, pause)
-    if pause.run and not _run_of(budget, pause):
+    if pause.run and not budget.only_run(pause.bucket):
         text += f" Run {_literal(pause.run)} is waiting."
     if pause.rest is not None:
         text += f" The rest will take about {show_amount(pause.unit, pause.rest)}."
@@ -435,11 +435,6 @@ def _bucket_identity(budget: Budget, status: BudgetStatus | Pause) -> list[str]:
     return [budget.top_up_key(status.bucket, status.unit).budget, status.bucket.stored_name]
 
 
-def _run_of(budget: Budget, status: BudgetStatus | Pause) -> str | None:
-    """Return the one run that a limit applies to. A file's budget may be shared by many."""
-    return status.bucket.run or (budget.run if budget.is_flag else None)
-
-
 def _post_body(notices: Sequence[Notice]) -> dict[str, object]:
     """Return JSON that Slack accepts. `lanemeter` has the most urgent notice's fields."""
     first, *others = sorted(notices, key=lambda notice: -notice.urgency)
@@ -465,7 +460,7 @@ def _literal(text: str) -> str:
 def _headline(budget: Budget, news: str, status: BudgetStatus | Pause) -> str:
     bucket = status.bucket
     places = []
-    if run := _run_of(budget, status):
+    if run := budget.only_run(status.bucket):
         places.append(f"run {_literal(run)}")
     if bucket.case:
         places.append(f"case {_literal(show_case(bucket.case, bucket.arm))}")
@@ -493,7 +488,7 @@ def _fields(budget: Budget, status: BudgetStatus | Pause, at_us: int) -> dict[st
     return {
         "budget": budget.name,
         "per": budget.per,
-        "run": _run_of(budget, status),
+        "run": budget.only_run(status.bucket),
         "case": status.bucket.case,
         "unit": status.unit,
         "spent": exact_amount(status.unit, status.spent),

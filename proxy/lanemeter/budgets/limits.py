@@ -123,6 +123,10 @@ class Budget(Struct, frozen=True, omit_defaults=True):
         needs_run = self.is_flag and self.run and self.per not in ("run", "case")
         return LimitKey(f"{self.name}\t{self.run}" if needs_run else self.name, bucket, unit)
 
+    def only_run(self, bucket: Bucket) -> str | None:
+        """Return the one run that a limit is for: that of its bucket, or the one given its flag."""
+        return bucket.run or (self.run if self.is_flag else None)
+
     def repeats(self, other: "Budget") -> bool:
         """Whether this is the other budget again, as when two processes have read one file.
 
@@ -198,6 +202,10 @@ class BudgetStatus(Struct, frozen=True):
     @property
     def key(self) -> LimitKey:
         return LimitKey(self.budget.name, self.bucket, self.unit)
+
+    @property
+    def only_run(self) -> str | None:
+        return self.budget.only_run(self.bucket)
 
     @property
     def spent(self) -> int:

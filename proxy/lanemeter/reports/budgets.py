@@ -132,12 +132,7 @@ def read_statuses(context: Context, run: str | None, since_us: int) -> list[Budg
 
 def _same_limit(status: BudgetStatus) -> Hashable:
     budget = status.budget
-    return status.key, _only_run(status), status.limit, budget.lanes, status.blocks
-
-
-def _only_run(status: BudgetStatus) -> str | None:
-    """Return the one run that a limit is for: that of its bucket, or the one given its flag."""
-    return status.bucket.run or (status.budget.run if status.budget.is_flag else None)
+    return status.key, status.only_run, status.limit, budget.lanes, status.blocks
 
 
 def shared_statuses(
@@ -170,7 +165,7 @@ def _budget_record(status: BudgetStatus, at_us: int) -> BudgetRecord:
         "name": budget.name,
         "lanes": None if budget.lanes is None else list(budget.lanes),
         "per": budget.per,
-        "run": _only_run(status),
+        "run": status.only_run,
         "case": status.bucket.case,
         "arm": status.bucket.arm or None,
         "unit": status.unit,
@@ -231,7 +226,7 @@ def _table(
     shown = fullest(statuses, count=_SHOWN_BUCKETS)
     shown.sort(key=lambda status: places[status.budget.name, status.unit])
     paused = set(map(_paused_limit, pauses))
-    rows = [_row(status, is_paused=(status.key, _only_run(status)) in paused) for status in shown]
+    rows = [_row(status, is_paused=(status.key, status.only_run) in paused) for status in shown]
 
     notes = [
         f"{name}: the {_SHOWN_BUCKETS} fullest of {count:,}; --run or --format json has the rest."
@@ -265,7 +260,7 @@ def _row(status: BudgetStatus, *, is_paused: bool) -> list[str]:
         left = _bare(unit, status.limit - status.spent)
     limit = show_amount(unit, status.limit)
     bucket = show_bucket(status.bucket)
-    if not status.bucket.run and (run := _only_run(status)):
+    if not status.bucket.run and (run := status.only_run):
         bucket += f", for run {run}"
     return [name, bucket, limit, spent, _bare(unit, status.held), left]
 
