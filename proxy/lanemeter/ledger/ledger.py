@@ -100,6 +100,7 @@ class Ledger:
         self._database = database
         self._writer = CallWriter(database)
         self._live = live_processes(database.dialect)
+        self._id = ""
         self._counter_id = secrets.token_hex(8)  # keeps this writer's counts apart from others'
 
     # Calls
@@ -300,9 +301,10 @@ class Ledger:
 
     async def id(self) -> str:
         """Return the random id that the first process to ask gave this ledger."""
-        await self._database.write(tables.LEDGER_ID.upsert, 1, secrets.token_hex(8))
-        [(_, ledger_id)] = await self._database.fetch(tables.LEDGER_ID.select)
-        return str(ledger_id)
+        if not self._id:
+            await self._database.write(tables.LEDGER_ID.upsert, 1, secrets.token_hex(8))
+            [(_, self._id)] = await self._database.fetch(tables.LEDGER_ID.select)
+        return self._id
 
     async def tidy(self) -> None:
         await self._database.tidy()

@@ -493,7 +493,7 @@ def _parts(comparison: Comparison, *, with_factors: bool) -> list[RenderableType
     )
 
 
-def comparison_table(comparison: Comparison, *, with_factors: bool = True) -> RenderableType:
+def comparison_table(comparison: Comparison, *, with_factors: bool) -> RenderableType:
     rows = []
     for lane, pair in comparison.lanes.items():
         rows.append([lane, *cost_cells(pair)])

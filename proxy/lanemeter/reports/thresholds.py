@@ -89,10 +89,11 @@ def find_failures(
     failures = []
     if match.b.side.stopped_early:
         failures.append(f"{match.b.name} was stopped early, before this was settled.")
-    elif was_cut_short(match) and match.b.side.is_under_way:
-        failures.append(f"{match.b.name} is still running, or was killed.")
     elif was_cut_short(match):
-        failures.append(f"{match.b.name} was cut short, so its full cost is unknown.")
+        why = "was cut short, so its full cost is unknown"
+        if match.b.side.is_under_way:
+            why = "is still running, or was killed"
+        failures.append(f"{match.b.name} {why}.")
     if match.by_arm and (missing := sorted(match.a.side.arms - match.b.side.arms)):
         arms_of_a = some_of([show_arm(arm) for arm in missing])
         failures.append(f"{match.b.name} lacks {arms_of_a}. To judge one arm, add --arm.")

@@ -102,11 +102,13 @@ async def record_ending(
 ) -> None:
     """Record how the command ended. A stop that came too late to spare any case is none."""
     check = replace(check, state="failed" if has_failed else "ended", shuffle=proxy.state.shuffle)
-    match = await asyncio.to_thread(read_match, context, run, check)
-    side = match.b.side  # if it is already stopped, that was by a shard which ran beside this one
-    may_have_more = side.expected_cases is None and match.unseen_cases > 0
-    has_spared = proxy.state.stopped_early and (may_have_more or not side.score_is_complete)
-    if has_spared or side.stopped_early:
+    recorded = await asyncio.to_thread(context.ledger.check_of, run)
+    is_stopped = recorded is not None and recorded.state == "stopped_early"  # by another shard
+    if proxy.state.stopped_early and not is_stopped:
+        match = await asyncio.to_thread(read_match, context, run, check)
+        may_have_more = match.b.side.expected_cases is None and match.unseen_cases > 0
+        is_stopped = may_have_more or not match.b.side.score_is_complete
+    if is_stopped:
         check = replace(check, state="stopped_early")
     await proxy.ledger.record_check(run, check)
 
